@@ -1,0 +1,164 @@
+//! What the backends in host memory share: data movement, quantisation, merging and the checks on table contents.
+
+mod merge;
+mod movement;
+mod quantize;
+mod queries;
+
+pub(crate) use merge::{Candidate, keep_best};
+pub(crate) use quantize::{quantize_row, unpack_row};
+pub(crate) use queries::Query;
+
+use super::{Attend, Backend, MainKeys, MergeCandidates, MergePartials, Select, Shard, Support, sealed};
+use crate::error::{Result, ensure};
+use crate::memory::{Buffer, Device, View};
+use crate::plan::LayerConfig;
+
+/// The two operations in which host backends differ. Arguments are already checked, table entries included.
+pub(crate) trait Kernels: Send {
+    fn describe(&self) -> String;
+
+    /// Writes the selection of each query, valid entries in ascending position.
+    fn select(&mut self, op: &Select<'_>, queries: &[Query]) -> Result<()>;
+
+    fn attend(&mut self, op: &Attend<'_>, queries: &[Query]) -> Result<()>;
+}
+
+/// A backend that runs each operation at once, in host memory.
+pub(crate) struct Host<K> {
+    kernels: K,
+    queries: Vec<Query>,
+    scored_pairs: u64,
+}
+
+impl<K: Kernels + 'static> Host<K> {
+    pub fn boxed(kernels: K) -> Box<dyn Backend> {
+        Box::new(Self { kernels, queries: Vec::new(), scored_pairs: 0 })
+    }
+}
+
+impl<K> sealed::Sealed for Host<K> {}
+
+impl<K: Kernels> Backend for Host<K> {
+    fn describe(&self) -> String {
+        self.kernels.describe()
+    }
+
+    fn device(&self) -> Device {
+        Device::Host
+    }
+
+    fn accept(&mut self, config: &LayerConfig) -> Result<Support> {
+        config.check().map(|()| Support { index_scores: true })
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
+        Buffer::host(bytes)
+    }
+
+    fn upload(&mut self, target: View<'_>, source: &[u8]) -> Result<()> {
+        movement::copy_bytes(target, View::of_bytes(source))
+    }
+
+    fn download(&mut self, target: &mut [u8], source: View<'_>) -> Result<()> {
+        movement::copy_bytes(View::of_bytes_mut(target), source)
+    }
+
+    fn synchronize(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn copy(&mut self, target: View<'_>, source: View<'_>) -> Result<()> {
+        movement::copy(target, source)
+    }
+
+    fn gather_rows(&mut self, target: View<'_>, source: View<'_>, index: View<'_>) -> Result<()> {
+        movement::gather_rows(target, source, index)
+    }
+
+    fn scatter_rows(&mut self, target: View<'_>, source: View<'_>, index: View<'_>) -> Result<()> {
+        movement::scatter_rows(target, source, index)
+    }
+
+    fn write_slots(&mut self, planes: &[(View<'_>, View<'_>)], slots: View<'_>) -> Result<()> {
+        planes.iter().try_for_each(|&(pages, rows)| movement::write_slots(pages, rows, slots))
+    }
+
+    fn pack_int8(&mut self, packed: View<'_>, latent: View<'_>, rope: View<'_>) -> Result<()> {
+        quantize::pack_rows(packed, latent, rope)
+    }
+
+    fn quantize_keys(&mut self, keys: View<'_>, scales: View<'_>, source: View<'_>) -> Result<()> {
+        quantize::quantize_keys(keys, scales, source)
+    }
+
+    fn list_visible(&mut self, indices: View<'_>, counts: View<'_>) -> Result<()> {
+        merge::list_visible(indices, counts)
+    }
+
+    fn select(&mut self, op: &Select<'_>) -> Result<()> {
+        op.check(Device::Host)?;
+        queries::resolve(&mut self.queries, op.q.dim(0), &op.rows, op.visible.is_none(), op.cache.keys)?;
+        if let Some(visible) = op.visible {
+            queries::narrow(&mut self.queries, visible.counts)?;
+        }
+        self.scored_pairs += self.queries.iter().map(|query| query.visible as u64).sum::<u64>();
+        self.kernels.select(op, &self.queries)
+    }
+
+    fn merge_candidates(&mut self, op: &MergeCandidates<'_>) -> Result<()> {
+        op.check(Device::Host).and_then(|()| merge::candidates(op))
+    }
+
+    fn remap(&mut self, local: View<'_>, positions: View<'_>, shard: Shard) -> Result<()> {
+        ensure!(shard.index < shard.count && shard.interleave > 0, "shard", "{shard:?} is not a shard");
+        merge::remap(local, positions, shard)
+    }
+
+    fn attend(&mut self, op: &Attend<'_>) -> Result<()> {
+        op.check(Device::Host)?;
+        let (MainKeys::Plain { latent: pages, .. } | MainKeys::Packed(pages)) = op.cache;
+        queries::resolve(&mut self.queries, op.q_nope.dim(0), &op.rows, op.causal, pages)?;
+        self.kernels.attend(op, &self.queries)
+    }
+
+    fn merge_partials(&mut self, op: &MergePartials<'_>) -> Result<()> {
+        op.check(Device::Host).map(|()| merge::partials(op))
+    }
+
+    fn scored_pairs(&self) -> u64 {
+        self.scored_pairs
+    }
+}
+
+/// Element access on host views, for the code that is not speed-critical.
+impl View<'_> {
+    /// The int32 at `index` along axis 0 of a list.
+    pub(crate) fn int(&self, index: usize) -> i32 {
+        let mut value = [0];
+        self.insert_axis(1).load_ints(&[index], &mut value);
+        value[0]
+    }
+
+    pub(crate) fn load_ints(&self, index: &[usize], values: &mut [i32]) {
+        self.load_row(index, bytemuck::cast_slice_mut(values));
+    }
+
+    pub(crate) fn store_ints(&self, index: &[usize], values: &[i32]) {
+        self.store_row(index, bytemuck::cast_slice(values));
+    }
+
+    /// Widens the last-axis row at `index`, going through `bytes`.
+    pub(crate) fn load_floats(&self, index: &[usize], values: &mut [f32], bytes: &mut Vec<u8>) {
+        bytes.resize(values.len() * self.dtype().size(), 0);
+        self.load_row(index, bytes);
+        self.dtype().decode(bytes, values);
+    }
+
+    /// Rounds `values` into the last-axis row at `index`, going through `bytes`.
+    pub(crate) fn store_floats(&self, index: &[usize], values: &[f32], bytes: &mut Vec<u8>) {
+        bytes.resize(values.len() * self.dtype().size(), 0);
+        self.dtype().encode(values, bytes);
+        self.store_row(index, bytes);
+    }
+}

@@ -1,0 +1,68 @@
+//! Symmetric int8 quantisation, in the vendor's cache layouts.
+
+use crate::error::{Result, ensure};
+use crate::memory::{DType, Device, View};
+use crate::plan::{QUANT_GROUP, packed_row_bytes};
+
+/// Replaces `values` by whole numbers in -127..=127, and returns their scale. A NaN or infinity makes it NaN.
+pub(crate) fn quantize_row(values: &mut [f32]) -> f32 {
+    if values.iter().any(|value| !value.is_finite()) {
+        values.fill(0.0);
+        return f32::NAN;
+    }
+    let scale = values.iter().fold(0.0f32, |peak, value| peak.max(value.abs())) / 127.0;
+    for value in values {
+        *value = if scale > 0.0 { (*value / scale).round_ties_even().clamp(-127.0, 127.0) } else { 0.0 };
+    }
+    scale
+}
+
+/// Dequantises a packed row into `latent` and `rope`.
+pub(crate) fn unpack_row(row: &[u8], dtype: DType, latent: &mut [f32], rope: &mut [f32]) {
+    let (values, rest) = row.split_at(latent.len());
+    let (rope_bytes, scales) = rest.split_at(rope.len() * dtype.size());
+    DType::I8.decode(values, latent);
+    dtype.decode(rope_bytes, rope);
+    for (group, &scale) in latent.chunks_mut(QUANT_GROUP).zip(scales.as_chunks().0) {
+        group.iter_mut().for_each(|value| *value *= f32::from_ne_bytes(scale));
+    }
+}
+
+pub fn pack_rows(packed: View<'_>, latent: View<'_>, rope: View<'_>) -> Result<()> {
+    let (tokens, width, dtype) = check_source("latent", latent)?;
+    Device::Host.input("rope", rope, dtype, &[tokens, rope.dim(1)])?;
+    let mut row = vec![0; packed_row_bytes(width, rope.dim(1), dtype)];
+    Device::Host.output("packed", packed, DType::I8, &[tokens, row.len()])?;
+    let (mut values, mut bytes) = (vec![0.0; width], Vec::new());
+    for token in 0..tokens {
+        let (quantised, rest) = row.split_at_mut(width);
+        let (rope_bytes, scales) = rest.split_at_mut(rope.dim(1) * dtype.size());
+        latent.load_floats(&[token], &mut values, &mut bytes);
+        for (group, scale) in values.chunks_mut(QUANT_GROUP).zip(scales.as_chunks_mut().0) {
+            *scale = quantize_row(group).to_ne_bytes();
+        }
+        DType::I8.encode(&values, quantised);
+        rope.load_row(&[token], rope_bytes);
+        packed.store_row(&[token], &row);
+    }
+    Ok(())
+}
+
+pub fn quantize_keys(keys: View<'_>, scales: View<'_>, source: View<'_>) -> Result<()> {
+    let (tokens, width, _) = check_source("source", source)?;
+    Device::Host.output("keys", keys, DType::I8, &[tokens, width])?;
+    Device::Host.output("scales", scales, DType::F16, &[tokens, 1])?;
+    let (mut values, mut bytes) = (vec![0.0; width], Vec::new());
+    for token in 0..tokens {
+        source.load_floats(&[token], &mut values, &mut bytes);
+        scales.store_floats(&[token], &[quantize_row(&mut values)], &mut bytes);
+        keys.store_floats(&[token], &values, &mut bytes);
+    }
+    Ok(())
+}
+
+fn check_source(name: &str, rows: View<'_>) -> Result<(usize, usize, DType)> {
+    ensure!(rows.dtype().is_float(), name, "expected dtype bf16, f16 or f32, got {}", rows.dtype());
+    Device::Host.input(name, rows, rows.dtype(), &[rows.dim(0), rows.dim(1)])?;
+    Ok((rows.dim(0), rows.dim(1), rows.dtype()))
+}

@@ -1,0 +1,155 @@
+//! The contract, written to be read: one query at a time, with sums in f64.
+
+use ndarray::{Array2, ArrayViewMut1, Axis, concatenate, s};
+
+use super::host::{Candidate, Host, Kernels, Query, keep_best, quantize_row, unpack_row};
+use super::{Attend, Backend, MainKeys, Rows, Select};
+use crate::error::Result;
+use crate::memory::View;
+
+/// The slow, obvious backend that the others are checked against. It accepts any type, width and block size.
+pub fn reference() -> Box<dyn Backend> {
+    Host::boxed(Reference)
+}
+
+struct Reference;
+
+impl Kernels for Reference {
+    fn describe(&self) -> String {
+        "reference".into()
+    }
+
+    fn select(&mut self, op: &Select<'_>, queries: &[Query]) -> Result<()> {
+        for (token, query) in queries.iter().enumerate() {
+            let mut q = matrix(op.q, (0..op.q.dim(1)).map(|head| [token, head]));
+            let weights = matrix(op.weights, [[token]].into_iter()).remove_axis(Axis(0));
+            let slots = slots(&op.rows, query.row, op.cache.keys, 0..query.visible)?;
+            let mut keys = matrix(op.cache.keys, slots.iter().copied());
+            if let Some(scales) = op.cache.scales {
+                keys *= &matrix(scales, slots.iter().copied());
+                q.rows_mut().into_iter().for_each(through_int8);
+            }
+            // One key at a time, so that a score's rounding does not depend on its neighbours.
+            let scores = keys.rows().into_iter().map(|key| weights.dot(&q.dot(&key).mapv(relu)));
+            let mut best: Vec<_> =
+                scores.zip(0..).map(|(score, x)| Candidate::new(score as f32, x)).collect();
+            keep_best(&mut best, op.indices.dim(1));
+
+            let places = || (0..op.indices.dim(1)).map(|place| best.get(place));
+            let indices: Vec<_> = places().map(|key| key.map_or(-1, |key| key.position() as i32)).collect();
+            op.indices.store_ints(&[token], &indices);
+            if let Some(target) = op.scores {
+                let scores: Vec<_> =
+                    places().map(|key| key.map_or(f32::NEG_INFINITY, |key| key.score())).collect();
+                target.store_floats(&[token], &scores, &mut Vec::new());
+            }
+        }
+        Ok(())
+    }
+
+    fn attend(&mut self, op: &Attend<'_>, queries: &[Query]) -> Result<()> {
+        let (groups, heads, width) = (op.q_nope.dim(1), op.q_nope.dim(2), op.q_nope.dim(3));
+        let mut indices = vec![0; op.indices.dim(1)];
+        for (token, query) in queries.iter().enumerate() {
+            op.indices.load_ints(&[token], &mut indices);
+            let selected =
+                indices.iter().filter_map(|&x| usize::try_from(x).ok()).filter(|&x| x < query.visible);
+            let keys = main_rows(op, query.row, selected)?;
+            for group in 0..groups {
+                let index = (0..heads).map(|head| [token, group, head]);
+                let q = joined(op.q_nope, op.q_rope, index);
+                let mut lse = Vec::new();
+                for (head, q) in q.rows().into_iter().enumerate() {
+                    let logits = keys.dot(&q) * f64::from(op.scale);
+                    let peak = logits.fold(f64::NEG_INFINITY, |peak, &logit| peak.max(logit));
+                    let weights = logits.mapv(|logit| (logit - peak).exp());
+                    let out = (&weights / weights.sum()).dot(&keys.slice(s![.., ..width]));
+                    op.out.store_floats(
+                        &[token, group, head],
+                        &out.mapv(|x| x as f32).to_vec(),
+                        &mut Vec::new(),
+                    );
+                    lse.push((peak + weights.sum().ln()) as f32);
+                }
+                if let Some(target) = op.lse {
+                    target.store_floats(&[token, group], &lse, &mut Vec::new());
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Keeps NaN, as PyTorch's does.
+fn relu(x: f64) -> f64 {
+    if x < 0.0 { 0.0 } else { x }
+}
+
+/// A query head as the int8 indexer sees it: quantised, with an f16 scale.
+fn through_int8(mut head: ArrayViewMut1<'_, f64>) {
+    let mut values = head.mapv(|x| x as f32).to_vec();
+    let scale = half::f16::from_f32(quantize_row(&mut values)).to_f64();
+    head.iter_mut().zip(values).for_each(|(x, value)| *x = f64::from(value) * scale);
+}
+
+/// The `[page, offset]` of each of a row's `positions`.
+fn slots(
+    rows: &Rows<'_>,
+    row: usize,
+    pages: View<'_>,
+    positions: impl Iterator<Item = usize>,
+) -> Result<Vec<[usize; 2]>> {
+    let slot = |x: usize| {
+        let table = rows.block_table.narrow(0, row..row + 1)?.remove_axis(0)?;
+        Ok([table.int(x / pages.dim(1)) as usize, x % pages.dim(1)])
+    };
+    positions.map(slot).collect()
+}
+
+/// The latent and rope values of a row's `positions`, side by side.
+fn main_rows(op: &Attend<'_>, row: usize, positions: impl Iterator<Item = usize>) -> Result<Array2<f64>> {
+    Ok(match op.cache {
+        MainKeys::Plain { latent, rope } => {
+            joined(latent, rope, slots(&op.rows, row, latent, positions)?.into_iter())
+        }
+        MainKeys::Packed(packed) => {
+            let slots = slots(&op.rows, row, packed, positions)?;
+            let (dtype, width) = (op.q_nope.dtype(), op.q_nope.dim(3));
+            let mut bytes = vec![0; packed.dim(2)];
+            build(slots.into_iter(), width + op.rope_dim(), |slot, values| {
+                packed.load_row(&slot, &mut bytes);
+                let (latent, rope) = values.split_at_mut(width);
+                unpack_row(&bytes, dtype, latent, rope);
+            })
+        }
+    })
+}
+
+fn joined<const N: usize>(
+    left: View<'_>,
+    right: Option<View<'_>>,
+    index: impl ExactSizeIterator<Item = [usize; N]> + Clone,
+) -> Array2<f64> {
+    let left = matrix(left, index.clone());
+    right.map_or_else(|| left.clone(), |right| concatenate![Axis(1), left, matrix(right, index)])
+}
+
+/// The last-axis rows of `view` at each `index`.
+fn matrix<const N: usize>(view: View<'_>, index: impl ExactSizeIterator<Item = [usize; N]>) -> Array2<f64> {
+    let mut bytes = Vec::new();
+    build(index, view.dim(N), |index, values| view.load_floats(&index, values, &mut bytes))
+}
+
+fn build<I>(
+    index: impl ExactSizeIterator<Item = I>,
+    width: usize,
+    mut load: impl FnMut(I, &mut [f32]),
+) -> Array2<f64> {
+    let mut matrix = Array2::zeros((index.len(), width));
+    let mut values = vec![0.0; width];
+    for (index, mut row) in index.zip(matrix.rows_mut()) {
+        load(index, &mut values);
+        row.iter_mut().zip(&values).for_each(|(wide, &value)| *wide = f64::from(value));
+    }
+    matrix
+}

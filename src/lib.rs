@@ -1,0 +1,10 @@
+//! Sparse flash attention with prefill and decode context parallelism, for Ascend NPUs.
+
+pub mod backend;
+pub mod comm;
+mod error;
+pub mod memory;
+pub mod plan;
+pub mod topology;
+
+pub use error::{Error, Result};

@@ -1,0 +1,387 @@
+//! Strided views of memory that someone else owns.
+
+use std::cell::Cell;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::{DType, Device, Element};
+use crate::error::{Result, ensure};
+
+const MAX_AXES: usize = 4;
+
+/// A type, sizes, and strides counted in elements.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Layout {
+    dtype: DType,
+    axes: usize,
+    shape: [usize; MAX_AXES],
+    strides: [usize; MAX_AXES],
+}
+
+impl Layout {
+    fn new(dtype: DType, shape: &[usize], strides: Option<&[usize]>) -> Result<Self> {
+        let axes = shape.len();
+        ensure!((1..=MAX_AXES).contains(&axes), "shape", "must have 1 to {MAX_AXES} axes, got {shape:?}");
+        let mut layout = Self { dtype, axes, shape: [1; MAX_AXES], strides: [0; MAX_AXES] };
+        layout.shape[..axes].copy_from_slice(shape);
+        let mut dense = 1usize;
+        for axis in (0..axes).rev() {
+            layout.strides[axis] = dense;
+            dense = dense.saturating_mul(shape[axis].max(1));
+        }
+        if let Some(strides) = strides {
+            ensure!(strides.len() == axes, "strides", "expected {axes} of them, got {strides:?}");
+            layout.strides[..axes].copy_from_slice(strides);
+        }
+        let largest = dense.saturating_mul(dtype.size()).max(layout.extent());
+        ensure!(largest <= isize::MAX as usize, "shape", "{shape:?} is too large to address");
+        Ok(layout)
+    }
+
+    /// The bytes from the first element to the end of the last.
+    fn extent(&self) -> usize {
+        if self.shape.contains(&0) {
+            return 0;
+        }
+        let reach = self.shape.iter().zip(self.strides).map(|(&n, stride)| (n - 1).saturating_mul(stride));
+        reach.fold(1, usize::saturating_add).saturating_mul(self.dtype.size())
+    }
+
+    /// The byte offset of the last-axis row at `index`.
+    #[inline]
+    fn row_offset(&self, index: &[usize]) -> usize {
+        assert!(index.len() + 1 == self.axes && index.iter().zip(self.shape).all(|(&i, n)| i < n));
+        index.iter().zip(self.strides).map(|(i, stride)| i * stride).sum::<usize>() * self.dtype.size()
+    }
+
+    #[inline]
+    fn row_bytes(&self) -> usize {
+        self.shape[self.axes - 1] * self.dtype.size()
+    }
+
+    /// A row as equal contiguous pieces: their size, and the distance between them, in bytes.
+    #[inline]
+    fn row_pieces(&self) -> (usize, usize) {
+        let (size, stride) = (self.dtype.size(), self.strides[self.axes - 1]);
+        let whole = stride == 1 || self.row_bytes() <= size;
+        if whole { (self.row_bytes().max(1), 0) } else { (size, stride * size) }
+    }
+}
+
+/// A borrowed, strided tensor of up to four axes.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    address: *mut u8,
+    layout: Layout,
+    device: Device,
+    writable: bool,
+    memory: PhantomData<&'a Cell<u8>>,
+}
+
+impl<'a> View<'a> {
+    /// A read-only dense view of a host slice.
+    pub fn of<T: Element>(data: &'a [T], shape: &[usize]) -> Result<Self> {
+        Self::of_bytes(bytemuck::cast_slice(data)).exactly(T::DTYPE, shape)
+    }
+
+    /// A writable dense view of a host slice.
+    pub fn of_mut<T: Element>(data: &'a mut [T], shape: &[usize]) -> Result<Self> {
+        Self::of_bytes_mut(bytemuck::cast_slice_mut(data)).exactly(T::DTYPE, shape)
+    }
+
+    /// A writable view of memory that the caller owns. Strides count elements.
+    ///
+    /// # Safety
+    /// Everything from the first element to the last must be initialised memory on `device`, valid for `'a` and
+    /// until queued device work on it has run. No other thread may touch it during a call that is given the view.
+    pub unsafe fn from_raw(
+        address: *mut u8,
+        device: Device,
+        dtype: DType,
+        shape: &[usize],
+        strides: &[usize],
+    ) -> Result<Self> {
+        let layout = Layout::new(dtype, shape, Some(strides))?;
+        ensure!(!address.is_null() || layout.extent() == 0, "data", "is null");
+        Self { address, layout, device, writable: true, memory: PhantomData }.aligned()
+    }
+
+    /// # Safety
+    /// As for [`from_raw`](Self::from_raw).
+    pub(super) unsafe fn bytes_at(address: *mut u8, len: usize, device: Device, writable: bool) -> Self {
+        let layout = Layout { dtype: DType::I8, axes: 1, shape: [len, 1, 1, 1], strides: [1, 0, 0, 0] };
+        Self { address, layout, device, writable, memory: PhantomData }
+    }
+
+    pub(crate) fn of_bytes(bytes: &'a [u8]) -> Self {
+        // SAFETY: the slice is borrowed for `'a`, and the view refuses writes.
+        unsafe { Self::bytes_at(bytes.as_ptr().cast_mut(), bytes.len(), Device::Host, false) }
+    }
+
+    pub(crate) fn of_bytes_mut(bytes: &'a mut [u8]) -> Self {
+        // SAFETY: the slice is borrowed exclusively for `'a`.
+        unsafe { Self::bytes_at(bytes.as_mut_ptr(), bytes.len(), Device::Host, true) }
+    }
+
+    fn exactly(self, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let view = self.dense_at(0, dtype, shape)?;
+        let held = self.extent() / dtype.size();
+        ensure!(view.extent() == self.extent(), "shape", "{shape:?} does not match {held} elements");
+        Ok(view)
+    }
+
+    fn aligned(self) -> Result<Self> {
+        let aligned = self.extent() == 0 || self.address.addr().is_multiple_of(self.dtype().size());
+        ensure!(aligned, "data", "is not aligned for {}", self.dtype());
+        Ok(self)
+    }
+
+    /// The address of the first element, on [`device`](Self::device).
+    pub fn address(&self) -> *mut u8 {
+        self.address
+    }
+
+    /// Where the memory lives.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.layout.dtype
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.layout.shape[..self.layout.axes]
+    }
+
+    /// The stride of each axis, in elements.
+    pub fn strides(&self) -> &[usize] {
+        &self.layout.strides[..self.layout.axes]
+    }
+
+    /// The size of `axis`, or 1 past the last.
+    pub(crate) fn dim(&self, axis: usize) -> usize {
+        self.layout.shape[axis]
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// The bytes that the elements would take if dense.
+    pub(crate) fn byte_len(&self) -> usize {
+        self.shape().iter().product::<usize>() * self.dtype().size()
+    }
+
+    /// The bytes from the first element to the end of the last.
+    pub(crate) fn extent(&self) -> usize {
+        self.layout.extent()
+    }
+
+    /// Whether the elements lie in row-major order without gaps.
+    pub(crate) fn is_dense(&self) -> bool {
+        let mut dense = 1;
+        let mut axes = self.shape().iter().zip(self.strides()).rev();
+        self.extent() == 0
+            || axes.all(|(&n, &stride)| {
+                let fits = n == 1 || stride == dense;
+                dense *= n;
+                fits
+            })
+    }
+
+    /// The part of `axis` in `range`.
+    pub fn narrow(mut self, axis: usize, range: Range<usize>) -> Result<Self> {
+        let fits = range.start <= range.end && self.shape().get(axis).is_some_and(|&n| range.end <= n);
+        ensure!(fits, "range", "{range:?} is outside axis {axis} of {self:?}");
+        let skipped = range.start.wrapping_mul(self.layout.strides[axis]).wrapping_mul(self.dtype().size());
+        self.address = self.address.wrapping_add(skipped);
+        self.layout.shape[axis] = range.len();
+        Ok(self)
+    }
+
+    /// The same elements with two axes exchanged.
+    pub(crate) fn swap_axes(mut self, a: usize, b: usize) -> Self {
+        assert!(a.max(b) < self.layout.axes);
+        self.layout.shape.swap(a, b);
+        self.layout.strides.swap(a, b);
+        self
+    }
+
+    /// The same elements with a new axis of size 1 at `axis`.
+    pub(crate) fn insert_axis(mut self, axis: usize) -> Self {
+        let Layout { axes, shape, strides, .. } = &mut self.layout;
+        assert!(axis <= *axes && *axes < MAX_AXES);
+        let stride = if axis < *axes { shape[axis].saturating_mul(strides[axis]) } else { 1 };
+        shape[axis..].rotate_right(1);
+        strides[axis..].rotate_right(1);
+        (shape[axis], strides[axis], *axes) = (1, stride, *axes + 1);
+        self
+    }
+
+    /// The same elements without `axis`, which must have size 1.
+    pub fn remove_axis(mut self, axis: usize) -> Result<Self> {
+        let removable = self.layout.axes > 1 && self.shape().get(axis) == Some(&1);
+        ensure!(removable, "shape", "expected size 1 on axis {axis} of {self:?}");
+        self.layout.shape[axis..].rotate_left(1);
+        self.layout.strides[axis..].rotate_left(1);
+        self.layout.axes -= 1;
+        Ok(self)
+    }
+
+    /// A dense tensor `offset` bytes into this dense view.
+    pub(crate) fn dense_at(self, offset: usize, dtype: DType, shape: &[usize]) -> Result<Self> {
+        self.carve(offset, Layout::new(dtype, shape, None)?)
+    }
+
+    /// A strided tensor `offset` bytes into this dense view.
+    pub(crate) fn strided_at(
+        self,
+        offset: usize,
+        dtype: DType,
+        shape: &[usize],
+        strides: &[usize],
+    ) -> Result<Self> {
+        self.carve(offset, Layout::new(dtype, shape, Some(strides))?)
+    }
+
+    fn carve(self, offset: usize, layout: Layout) -> Result<Self> {
+        let view = Self { address: self.address.wrapping_add(offset), layout, ..self };
+        let fits = layout.extent() == 0 || offset.saturating_add(layout.extent()) <= self.extent();
+        ensure!(self.is_dense() && fits, "shape", "{view:?} does not fit at byte {offset} of {self:?}");
+        view.aligned()
+    }
+
+    /// Checks the type and shape of the argument `name`.
+    pub(crate) fn expect(&self, name: &str, dtype: DType, shape: &[usize]) -> Result<()> {
+        ensure!(self.dtype() == dtype, name, "expected dtype {dtype}, got {}", self.dtype());
+        ensure!(self.shape() == shape, name, "expected shape {shape:?}, got {:?}", self.shape());
+        Ok(())
+    }
+
+    /// Checks that the argument `name` lives on `device`.
+    pub(crate) fn expect_on(&self, name: &str, device: Device) -> Result<()> {
+        ensure!(self.device == device, name, "expected device {device}, got {}", self.device);
+        Ok(())
+    }
+
+    /// Copies the last-axis row at `index` out of host memory.
+    pub(crate) fn load_row(&self, index: &[usize], row: &mut [u8]) {
+        self.host_bytes().load_row(index, row);
+    }
+
+    /// Overwrites the last-axis row at `index` in host memory.
+    pub(crate) fn store_row(&self, index: &[usize], row: &[u8]) {
+        assert!(self.device == Device::Host && self.writable && row.len() == self.layout.row_bytes());
+        let (start, (piece, step)) = (self.layout.row_offset(index), self.layout.row_pieces());
+        for (i, bytes) in row.chunks_exact(piece).enumerate() {
+            // SAFETY: the row is in bounds and writable. Slices of a view exist only inside `read`, where no view does.
+            unsafe {
+                std::ptr::copy_nonoverlapping(bytes.as_ptr(), self.address.add(start + i * step), piece)
+            }
+        }
+    }
+
+    /// Overwrites this host view with another of the same type and shape.
+    pub(crate) fn copy_from(&self, source: &View<'_>) {
+        assert!(self.device == Device::Host && source.device == Device::Host && self.writable);
+        assert!(self.dtype() == source.dtype() && self.shape() == source.shape());
+        let (size, mut shape) = (self.dtype().size(), self.layout.shape);
+        let (to, from) = (self.layout.strides, source.layout.strides);
+        // Trailing axes that are dense on both sides move as one piece.
+        let mut piece = 1;
+        for axis in (0..MAX_AXES).rev() {
+            if shape[axis] != 1 && (to[axis] != piece || from[axis] != piece) {
+                break;
+            }
+            piece *= std::mem::replace(&mut shape[axis], 1);
+        }
+        let offset = |index: [usize; MAX_AXES], strides: [usize; MAX_AXES]| {
+            index.iter().zip(strides).map(|(i, stride)| i * stride).sum::<usize>() * size
+        };
+        let pieces = if piece == 0 { 0 } else { shape.iter().product() };
+        let mut index = [0; MAX_AXES];
+        for _ in 0..pieces {
+            // SAFETY: both pieces are in bounds, and `copy` allows them to overlap.
+            unsafe {
+                std::ptr::copy(
+                    source.address.add(offset(index, from)),
+                    self.address.add(offset(index, to)),
+                    piece * size,
+                );
+            }
+            for (i, n) in index.iter_mut().zip(shape).rev() {
+                *i = if *i + 1 < n { *i + 1 } else { 0 };
+                if *i > 0 {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Lends host views to `work` as slices that other threads may share.
+    ///
+    /// `work` is `Send`, so it cannot hold a view, and nothing can write while the slices live.
+    pub(crate) fn read<const N: usize, T>(
+        views: [View<'_>; N],
+        work: impl FnOnce([HostBytes<'_>; N]) -> T + Send,
+    ) -> T {
+        work(views.each_ref().map(View::host_bytes))
+    }
+
+    fn host_bytes(&self) -> HostBytes<'_> {
+        assert!(self.device == Device::Host);
+        let bytes = match self.extent() {
+            0 => &[],
+            // SAFETY: the extent is valid host memory, and both callers drop the slice before any write.
+            len => unsafe { std::slice::from_raw_parts(self.address, len) },
+        };
+        HostBytes { bytes, layout: self.layout }
+    }
+}
+
+impl fmt::Debug for View<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?} on {}", self.dtype(), self.shape(), self.device)
+    }
+}
+
+/// A host view's memory, frozen for reading.
+#[derive(Clone, Copy)]
+pub(crate) struct HostBytes<'a> {
+    bytes: &'a [u8],
+    layout: Layout,
+}
+
+impl<'a> HostBytes<'a> {
+    pub fn dtype(&self) -> DType {
+        self.layout.dtype
+    }
+
+    pub fn dim(&self, axis: usize) -> usize {
+        self.layout.shape[axis]
+    }
+
+    /// The last-axis row at `index`, if its elements are adjacent.
+    #[inline]
+    pub fn dense_row(&self, index: &[usize]) -> Option<&'a [u8]> {
+        let (start, len) = (self.layout.row_offset(index), self.layout.row_bytes());
+        if len == 0 {
+            Some(&[])
+        } else {
+            (self.layout.row_pieces().0 == len).then(|| &self.bytes[start..][..len])
+        }
+    }
+
+    /// Copies the last-axis row at `index`.
+    pub fn load_row(&self, index: &[usize], row: &mut [u8]) {
+        assert!(row.len() == self.layout.row_bytes());
+        let (start, (piece, step)) = (self.layout.row_offset(index), self.layout.row_pieces());
+        for (i, bytes) in row.chunks_exact_mut(piece).enumerate() {
+            bytes.copy_from_slice(&self.bytes[start + i * step..][..piece]);
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! The one map from a position to its shard and slot. Each address space is its own type.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::Topology;
+
+/// A token's place in its request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position(pub usize);
+
+/// A token's place among those of its request that one shard holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LocalPosition(pub usize);
+
+/// Marks addresses of the main KV cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Main {}
+
+/// Marks addresses of the indexer cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Indexer {}
+
+/// A row of one rank's cache: `page * block_size + offset`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slot<Cache>(usize, PhantomData<Cache>);
+
+impl<Cache> Slot<Cache> {
+    /// The row number.
+    pub fn get(self) -> usize {
+        self.0
+    }
+}
+
+/// What a rank does with a token's cache row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement<Cache> {
+    /// It writes the row here.
+    Here(Slot<Cache>),
+    /// The token is real, but this other shard stores it.
+    OnShard(usize),
+    /// The request's blocks do not reach the position, as for padding.
+    Unmapped,
+}
+
+/// Consecutive positions that are also consecutive in one shard's page.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Run {
+    pub len: usize,
+    pub shard: usize,
+    /// The column of the request's block table.
+    pub column: usize,
+    /// The first row, within the shard's share of that block.
+    pub offset: usize,
+}
+
+/// How one cache is spread over the ranks that share it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sharding<Cache> {
+    shards: usize,
+    interleave: usize,
+    block_size: usize,
+    /// The rows that one block id takes on each shard.
+    block_rows: usize,
+    cache: PhantomData<Cache>,
+}
+
+impl<Cache> Sharding<Cache> {
+    pub(super) fn new(topology: &Topology, shards: usize) -> Self {
+        let block_rows = topology.block_tokens() / shards;
+        // With one shard the interleave has no effect, and long runs are faster to fill.
+        let interleave = if shards == 1 { block_rows } else { topology.interleave };
+        Self { shards, interleave, block_size: topology.block_size, block_rows, cache: PhantomData }
+    }
+
+    /// The number of shards.
+    pub fn shards(&self) -> usize {
+        self.shards
+    }
+
+    /// The pages that one block id takes on each shard: `id * pages_per_block` and those after it.
+    pub fn pages_per_block(&self) -> usize {
+        self.block_rows / self.block_size
+    }
+
+    /// The shard that holds `position`, and where.
+    pub fn locate(&self, Position(x): Position) -> (usize, LocalPosition) {
+        let run = x / self.interleave;
+        (run % self.shards, LocalPosition(run / self.shards * self.interleave + x % self.interleave))
+    }
+
+    /// The inverse of [`locate`](Self::locate).
+    pub fn position(&self, shard: usize, LocalPosition(y): LocalPosition) -> Position {
+        Position((y / self.interleave * self.shards + shard) * self.interleave + y % self.interleave)
+    }
+
+    /// How many of a request's first `len` positions `shard` holds.
+    pub fn local_len(&self, shard: usize, len: usize) -> usize {
+        let round = self.interleave * self.shards;
+        let partial = (len % round).saturating_sub(shard * self.interleave).min(self.interleave);
+        len / round * self.interleave + partial
+    }
+
+    /// Where `shard` keeps `position` of a request with these blocks.
+    pub fn place(&self, shard: usize, position: Position, block_ids: &[i32]) -> Placement<Cache> {
+        let (owner, LocalPosition(y)) = self.locate(position);
+        match block_ids.get(y / self.block_rows).and_then(|&id| usize::try_from(id).ok()) {
+            None => Placement::Unmapped,
+            Some(_) if owner != shard => Placement::OnShard(owner),
+            Some(id) => Placement::Here(Slot(id * self.block_rows + y % self.block_rows, PhantomData)),
+        }
+    }
+
+    pub(crate) fn block_rows(&self) -> usize {
+        self.block_rows
+    }
+
+    /// Cuts `positions` into runs, without a division per run.
+    pub(crate) fn runs(&self, positions: Range<usize>) -> impl Iterator<Item = Run> + use<Cache> {
+        let &Self { shards, interleave, block_rows, .. } = self;
+        let (mut shard, LocalPosition(y)) = self.locate(Position(positions.start));
+        let mut skipped = y % interleave;
+        let (mut column, mut base) = (y / block_rows, y % block_rows - skipped);
+        let mut left = positions.len();
+        std::iter::from_fn(move || {
+            let len = left.min(interleave - skipped);
+            let run = Run { len, shard, column, offset: base + skipped };
+            (left, skipped, shard) = (left - len, 0, shard + 1);
+            if shard == shards {
+                (shard, base) = (0, base + interleave);
+                if base == block_rows {
+                    (base, column) = (0, column + 1);
+                }
+            }
+            (len > 0).then_some(run)
+        })
+    }
+}
