@@ -2,6 +2,7 @@
 
 pub mod backend;
 pub mod comm;
+mod device_kernels;
 mod error;
 pub mod memory;
 pub mod plan;
