@@ -1,0 +1,123 @@
+"""`torch.distributed` as a layer's communicator: gloo on the CPU, HCCL on an NPU."""
+
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ._errors import InvalidArgumentError
+from ._native import Topology
+
+__all__ = ["TorchCommunicator"]
+
+_Ranges = Sequence[tuple[int, int]]
+_LONGEST_TIMEOUT = 7 * 24 * 3600
+
+
+class TorchCommunicator:
+    """Runs a layer's collectives on process groups.
+
+    `groups` maps axis names (`tp`, `pcp`, `dcp`, `stage`, `indexer_shard`) to groups that the host program
+    already has. One also serves every other axis with the same members. Groups that are still missing are
+    created, so all processes must construct their communicators together, with the same axes given.
+
+    `rank` is this process's rank in `topology`; by default, its rank in `torch.distributed`.
+    `timeout` bounds each collective, in seconds. On an NPU the host does not wait for a collective, so there
+    it applies only to the groups created here, and a given group keeps its own.
+    """
+
+    def __init__(
+        self,
+        topology: Topology,
+        groups: Mapping[str, Any] | None = None,
+        *,
+        rank: int | None = None,
+        timeout: float = 300.0,
+    ) -> None:
+        if not dist.is_initialized():
+            raise InvalidArgumentError("groups: call torch.distributed.init_process_group first")
+        if not 0.001 <= timeout <= _LONGEST_TIMEOUT:
+            raise InvalidArgumentError(f"timeout: must be from 0.001 to {_LONGEST_TIMEOUT} s, got {timeout}")
+        self.topology = topology
+        self.rank: int = dist.get_rank() if rank is None else rank
+        self._timeout = timedelta(seconds=timeout)
+        self._pending: Any = None
+        self._blocks_host = True
+        self._deliveries: list[tuple[Any, Any]] = []
+
+        given = {self._members_of(axis, group): group for axis, group in (groups or {}).items()}
+        self._groups: dict[str, Any] = {}
+        for axis in topology.collective_axes():
+            members = tuple(topology.group(axis, self.rank))
+            self._groups[axis] = given[members] if members in given else self._create(axis)
+
+    def _members_of(self, axis: str, group: Any) -> tuple[int, ...]:
+        """Checks a given group: a transposed order would read another rank's cache without any error."""
+        members = self.topology.group(axis, self.rank)
+        expected = (members.index(self.rank), len(members))
+        actual = (dist.get_rank(group), dist.get_world_size(group))
+        if actual != expected:
+            raise InvalidArgumentError(
+                f"groups: rank {self.rank} must be member {expected[0]} of {expected[1]} on axis {axis!r}, "
+                f"but is member {actual[0]} of {actual[1]}"
+            )
+        return tuple(members)
+
+    def _create(self, axis: str) -> Any:
+        if (self.rank, self.topology.world_size) != (dist.get_rank(), dist.get_world_size()):
+            raise InvalidArgumentError(
+                f"groups: none is given for axis {axis!r}, and it cannot be created, because this is rank "
+                f"{self.rank} of {self.topology.world_size} in the topology "
+                f"but {dist.get_rank()} of {dist.get_world_size()} in torch.distributed"
+            )
+        own, _ = dist.new_subgroups_by_enumeration(self.topology.groups(axis), timeout=self._timeout)
+        return own
+
+    def workspace(self, size: int, device: str) -> Any:
+        self._blocks_host = device == "cpu"
+        # A tensor made in inference mode could not be written outside it.
+        with torch.inference_mode(False):
+            return torch.zeros(size, dtype=torch.int8, device=device)
+
+    def all_gather(self, axis: str, recv: Any, send: Any) -> None:
+        self._pending = dist.all_gather_into_tensor(recv, send, group=self._groups[axis], async_op=True)
+
+    def all_to_all(self, axis: str, recv: Any, send: Any) -> None:
+        self._pending = dist.all_to_all_single(recv, send, group=self._groups[axis], async_op=True)
+
+    def exchange(self, axis: str, recv: Any, send: Any, recv_ranges: _Ranges, send_ranges: _Ranges) -> None:
+        # torch takes shares that lie end to end. Any others go through a temporary.
+        recv_sizes = [end - start for start, end in recv_ranges]
+        send_sizes = [end - start for start, end in send_ranges]
+        source = _adjacent(send, send_ranges)
+        if source is None:
+            source = torch.cat([send[start:end] for start, end in send_ranges])
+        target = _adjacent(recv, recv_ranges)
+        self._deliveries = []
+        if target is None:
+            target = recv.new_empty(sum(recv_sizes))
+            shares = zip(recv_ranges, target.split(recv_sizes), strict=True)
+            self._deliveries = [(recv[start:end], share) for (start, end), share in shares if end > start]
+        self._pending = dist.all_to_all_single(
+            target, source, recv_sizes, send_sizes, group=self._groups[axis], async_op=True
+        )
+
+    def wait(self) -> None:
+        pending, deliveries = self._pending, self._deliveries
+        self._pending, self._deliveries = None, []
+        # With a time-out a device collective would block the host, which a captured graph forbids.
+        if not (pending.wait(self._timeout) if self._blocks_host else pending.wait()):
+            raise TimeoutError("the collective was aborted")
+        for target, share in deliveries:
+            target.copy_(share)
+
+
+def _adjacent(tensor: Any, ranges: _Ranges) -> Any:
+    """The slice that `ranges` cover if they lie end to end, or else None."""
+    filled = [(start, end) for start, end in ranges if end > start] or [(0, 0)]
+    if any(end != start for (_, end), (start, _) in pairwise(filled)):
+        return None
+    return tensor[filled[0][0] : filled[-1][1]]
