@@ -1,6 +1,9 @@
 //! Sparse flash attention with prefill and decode context parallelism, for Ascend NPUs.
 
 pub mod backend;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 pub mod comm;
 mod device_kernels;
 mod error;
