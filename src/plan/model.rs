@@ -109,13 +109,18 @@ impl<'a> Section<'a> {
         let letters = |key: &str| key.replace(['_', '-', ' '], "").to_lowercase();
         let is_near = |other: &&String| strsim::osa_distance(&letters(other), &letters(key)) <= 1;
         match self.fields.keys().find(is_near) {
-            Some(other) => Err(Error::invalid(self.path(other), format_args!("looks like a misspelt `{key}`"))),
+            Some(other) => {
+                Err(Error::invalid(self.path(other), format_args!("looks like a misspelt `{key}`")))
+            }
             None => Ok(None),
         }
     }
 
     fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        self.value(key)?.map(T::deserialize).transpose().map_err(|error| Error::invalid(self.path(key), error))
+        self.value(key)?
+            .map(T::deserialize)
+            .transpose()
+            .map_err(|error| Error::invalid(self.path(key), error))
     }
 
     fn section(&self, key: &str) -> Result<Option<Self>> {
@@ -126,7 +131,11 @@ impl<'a> Section<'a> {
 
     fn whole(&self, key: &str) -> Result<Option<usize>> {
         let Some(number) = self.get::<f64>(key)? else { return Ok(None) };
-        ensure!(number >= 0.0 && number.fract() == 0.0, self.path(key), "must be a whole number, got {number}");
+        ensure!(
+            number >= 0.0 && number.fract() == 0.0,
+            self.path(key),
+            "must be a whole number, got {number}"
+        );
         Ok(Some(number as usize))
     }
 
@@ -139,11 +148,13 @@ impl<'a> Section<'a> {
 
     fn refuse_other_designs(&self) -> Result<()> {
         let refuse = |what: String| {
-            let remedy = "the model must select single tokens from one index key a token, as DeepSeek-V3.2 does";
+            let remedy =
+                "the model must select single tokens from one index key a token, as DeepSeek-V3.2 does";
             Err(Error::unsupported(what, remedy))
         };
         // transformers pools 16 keys in this family unless the file says otherwise.
-        let pools_by_default = self.get::<String>("model_type")?.is_some_and(|name| name.starts_with("glm5_next"));
+        let pools_by_default =
+            self.get::<String>("model_type")?.is_some_and(|name| name.starts_with("glm5_next"));
         let pool = self.whole("index_kpool")?.unwrap_or(if pools_by_default { 16 } else { 1 });
         if pool > 1 {
             return refuse(format!("a model with pooled index keys ({} = {pool})", self.path("index_kpool")));
@@ -153,7 +164,7 @@ impl<'a> Section<'a> {
                 return refuse(format!("a model with compressed keys ({})", self.path(key)));
             }
         }
-        if self.section("dsa_config")?.is_some() {
+        if self.fields.get("dsa_config").is_some_and(Value::is_object) {
             return refuse(format!("Kimi's sparse attention ({})", self.path("dsa_config")));
         }
         Ok(())
@@ -168,7 +179,8 @@ impl<'a> Section<'a> {
         match (kind.as_deref(), rope.get("mscale_all_dim")?) {
             (None | Some("default"), _) | (_, None) => Ok(1.0),
             (_, Some(mscale_all_dim)) => {
-                let factor = rope.get("factor")?.ok_or_else(|| Error::invalid(rope.path("factor"), "is missing"))?;
+                let factor =
+                    rope.get("factor")?.ok_or_else(|| Error::invalid(rope.path("factor"), "is missing"))?;
                 Ok(yarn_mscale(factor, mscale_all_dim))
             }
         }
@@ -193,7 +205,8 @@ impl<'a> Section<'a> {
             ("linear_attention", false),
         ];
         if let Some(sparse) = self.per_layer("layer_types", layers, &kinds)? {
-            indexers = indexers.into_iter().zip(sparse).filter_map(|(has, sparse)| sparse.then_some(has)).collect();
+            indexers =
+                indexers.into_iter().zip(sparse).filter_map(|(has, sparse)| sparse.then_some(has)).collect();
         }
         ensure!(!indexers.is_empty(), self.path("layer_types"), "has no sparse attention layer");
         ensure!(indexers[0], self.path("indexer_types"), "the first layer has no earlier top-k to share");
@@ -208,11 +221,18 @@ impl<'a> Section<'a> {
             Some(_) => self.get(key)?.unwrap_or_default(),
         };
         let count = entries.len();
-        ensure!(count == layers, self.path(key), "must have an entry for each of {layers} layers, got {count}");
+        ensure!(
+            count == layers,
+            self.path(key),
+            "must have an entry for each of {layers} layers, got {count}"
+        );
         let meaning = |entry: &String| {
             kinds.iter().find(|(name, _)| name == entry).map(|&(_, flag)| flag).ok_or_else(|| {
                 let names = kinds.iter().map(|&(name, _)| name).collect::<Vec<_>>().join(", ");
-                Error::unsupported(format_args!("`{entry}` in {}", self.path(key)), format_args!("expected {names}"))
+                Error::unsupported(
+                    format_args!("`{entry}` in {}", self.path(key)),
+                    format_args!("expected {names}"),
+                )
             })
         };
         entries.iter().map(meaning).collect::<Result<_>>().map(Some)
