@@ -18,6 +18,7 @@ typedef void *aclmdlRI;
 #define SFA_ACL_ERROR_REPEAT_INITIALIZE 100002
 #define SFA_ACL_ERROR_RT_MEMORY_ALLOCATION 207001
 #define SFA_ACL_ERROR_RT_STREAM_SYNC_TIMEOUT 507046
+#define SFA_ACL_EVENT_CAPTURE_STREAM_PROGRESS 2
 
 typedef enum aclrtMemMallocPolicy { ACL_MEM_MALLOC_HUGE_FIRST = 0 } aclrtMemMallocPolicy;
 
@@ -61,7 +62,7 @@ typedef aclError aclrtCreateStream_fn(aclrtStream *stream);
 typedef aclError aclrtDestroyStream_fn(aclrtStream stream);
 typedef aclError aclrtDestroyStreamForce_fn(aclrtStream stream); /* drops queued work */
 typedef aclError aclrtSynchronizeStreamWithTimeout_fn(aclrtStream stream, int32_t timeout);
-typedef aclError aclrtCreateEvent_fn(aclrtEvent *event);
+typedef aclError aclrtCreateEventExWithFlag_fn(aclrtEvent *event, uint32_t flag); /* may be recorded again */
 typedef aclError aclrtDestroyEvent_fn(aclrtEvent event);
 typedef aclError aclrtRecordEvent_fn(aclrtEvent event, aclrtStream stream);
 typedef aclError aclrtQueryEventStatus_fn(aclrtEvent event, aclrtEventRecordedStatus *status);
