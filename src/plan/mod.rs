@@ -1,11 +1,23 @@
 //! From a step's batch to rows, slots, tables, routes and cost. All of it runs on the host.
 
+mod batch;
 mod config;
+mod metadata;
 mod model;
+mod planner;
+mod split;
+mod step;
+mod tables;
+mod words;
 
+pub use batch::{Batch, GraphShape, Request};
 pub use config::{
     AttentionShape, CacheFormat, LayerConfig, Limits, MAX_POSITIONS, MAX_SPECULATIVE_TOKENS,
     MAX_STEP_REQUESTS, MAX_STEP_TOKENS, MAX_TOPK, MAX_WIDTH, Plane, QuerySplit, Routes, Routing,
 };
 pub(crate) use config::{QUANT_GROUP, packed_row_bytes};
+pub use metadata::{Metadata, Table};
 pub use model::Model;
+pub use planner::Planner;
+pub use step::Row;
+pub use words::MAX_TABLE_WORDS;

@@ -97,10 +97,17 @@ impl Topology {
         Group { first, run, stride, size: run * runs, index: which_run * run + in_run }
     }
 
-    /// Every group along `axis`, ordered by first rank.
+    /// Every group along `axis`, in the order in which vLLM creates them.
     pub fn groups(&self, axis: Axis) -> Vec<Vec<usize>> {
         let groups = (0..self.world_size()).map(|rank| self.group(axis, rank));
-        groups.filter(|group| group.index == 0).map(|group| group.ranks().collect()).collect()
+        let mut groups: Vec<_> = groups.filter(|group| group.index == 0).collect();
+        // vLLM swaps the axis with TP in its grid of ranks, so TP takes that axis's place in the order.
+        match axis {
+            Axis::Pp => groups.sort_by_key(|group| (group.first / self.stage_size(), group.first % self.tp)),
+            Axis::Dp => groups.sort_by_key(|group| group.first % self.tp),
+            _ => {}
+        }
+        groups.into_iter().map(|group| group.ranks().collect()).collect()
     }
 
     /// The axes that need a communicator. Single-rank groups and repeats of an earlier axis are left out.

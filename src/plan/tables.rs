@@ -1,0 +1,136 @@
+//! Slot lists, block tables and block sets, for the runner's metadata and the layer's schedule alike.
+
+use super::step::{Piece, Step};
+use super::words::count_from;
+use crate::error::{Result, reserve};
+use crate::topology::Sharding;
+
+impl Step {
+    /// Writes where `shard` keeps each of a piece's tokens, and -1 for padding and for other shards' tokens.
+    pub(super) fn fill_slots<Cache>(
+        &self,
+        slots: &mut [i32],
+        piece: Piece,
+        sharding: Sharding<Cache>,
+        shard: usize,
+    ) {
+        let Some(request) = piece.request else { return slots.fill(-1) };
+        let (block_ids, mut rest) = (self.block_ids(request), slots);
+        for run in sharding.runs(piece.positions()) {
+            let slots = rest.split_off_mut(..run.len).expect("runs cover the piece");
+            if run.shard == shard {
+                count_from(slots, block_ids[run.column] as usize * sharding.block_rows() + run.offset);
+            } else {
+                slots.fill(-1);
+            }
+        }
+    }
+
+    /// Fills one PCP rank's segment of a list in gathered order, for its tokens from `first` on.
+    ///
+    /// Padding, and the copies of replicated tokens on ranks other than 0, get `masked`.
+    pub(super) fn fill_segment(
+        &self,
+        segment: &mut [i32],
+        (pcp_rank, first): (usize, usize),
+        masked: i32,
+        mut fill: impl FnMut(&mut [i32], Piece),
+    ) {
+        let (window, mut end) = (first..first + segment.len(), 0);
+        for piece in self.pieces(pcp_rank).filter(|piece| window.contains(&piece.token)) {
+            end = piece.token - first + piece.len;
+            let entries = &mut segment[piece.token - first..end];
+            if piece.replicated && pcp_rank > 0 { entries.fill(masked) } else { fill(entries, piece) }
+        }
+        segment[end..].fill(masked);
+    }
+}
+
+/// Writes `width` pages for each of `firsts`, `step` apart, and zeros after them.
+pub(super) fn fill_pages(
+    row: &mut [i32],
+    firsts: impl ExactSizeIterator<Item = i32>,
+    width: usize,
+    step: i32,
+) {
+    // A width known at compile time turns the inner loop into a few vector stores.
+    fn fixed<const WIDTH: usize>(row: &mut [i32], firsts: impl Iterator<Item = i32>, step: i32) {
+        let offsets: [i32; WIDTH] = std::array::from_fn(|k| k as i32 * step);
+        for (pages, first) in row.as_chunks_mut::<WIDTH>().0.iter_mut().zip(firsts) {
+            *pages = offsets.map(|offset| first + offset);
+        }
+    }
+    let (row, rest) = row.split_at_mut((firsts.len() * width).min(row.len()));
+    rest.fill(0);
+    match width {
+        1 => fixed::<1>(row, firsts, step),
+        2 => fixed::<2>(row, firsts, step),
+        4 => fixed::<4>(row, firsts, step),
+        8 => fixed::<8>(row, firsts, step),
+        16 => fixed::<16>(row, firsts, step),
+        _ => {
+            for (pages, first) in row.chunks_exact_mut(width).zip(firsts) {
+                pages.iter_mut().zip(0..).for_each(|(page, k)| *page = first + k * step);
+            }
+        }
+    }
+}
+
+/// Writes the pages that `block_ids` take in a cache with `pages_per_block` pages to a block.
+pub(super) fn fill_cache_pages(row: &mut [i32], block_ids: &[i32], pages_per_block: usize) {
+    fill_pages(row, block_ids.iter().map(|id| id * pages_per_block as i32), pages_per_block, 1);
+}
+
+/// The distinct block ids of a gather, in ascending order.
+pub(super) struct BlockSet {
+    ids: Vec<i32>,
+    /// For each 64 ids: which are present, and how many smaller ids are. Empty when the ids are too large for it.
+    bitmap: Vec<(u64, u32)>,
+}
+
+impl BlockSet {
+    /// Real caches hold fewer blocks than this, so they never need the sort.
+    const BITMAP_IDS: usize = 1 << 20;
+
+    pub fn new(capacity: usize) -> Result<Self> {
+        Ok(Self {
+            ids: reserve(capacity, "block ids")?,
+            bitmap: reserve(Self::BITMAP_IDS / 64, "block ids")?,
+        })
+    }
+
+    /// Becomes the set of all ids in `lists`, which are below `end`.
+    pub fn fill<'a>(&mut self, lists: impl Iterator<Item = &'a [i32]>, end: usize) {
+        self.ids.clear();
+        self.bitmap.clear();
+        if end > Self::BITMAP_IDS {
+            lists.for_each(|list| self.ids.extend_from_slice(list));
+            self.ids.sort_unstable();
+            return self.ids.dedup();
+        }
+        self.bitmap.resize(end.div_ceil(64), (0, 0));
+        lists.flatten().for_each(|&id| self.bitmap[id as usize / 64].0 |= 1 << (id % 64));
+        for (word, (present, before)) in (0..).zip(&mut self.bitmap) {
+            *before = self.ids.len() as u32;
+            let mut rest = *present;
+            while rest != 0 {
+                self.ids.push(word * 64 + rest.trailing_zeros() as i32);
+                rest &= rest - 1;
+            }
+        }
+    }
+
+    pub fn ids(&self) -> &[i32] {
+        &self.ids
+    }
+
+    /// The index of `id` in [`ids`](Self::ids).
+    #[inline]
+    pub fn place(&self, id: i32) -> Option<usize> {
+        let Some(&(present, before)) = self.bitmap.get(id as usize / 64) else {
+            return self.ids.binary_search(&id).ok();
+        };
+        let bit = 1 << (id % 64);
+        (present & bit != 0).then(|| (before + (present & (bit - 1)).count_ones()) as usize)
+    }
+}
