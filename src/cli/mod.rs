@@ -3,6 +3,7 @@
 //! A command has `Args` and `run(args, out)`. It writes results to `out`, and warnings through `log`. An error
 //! whose chain holds a bad-input [`Error`] ends the program with status 2, any other with status 1.
 
+mod build_kernels;
 mod json;
 mod options;
 mod output;
@@ -36,11 +37,14 @@ struct Program {
 enum Command {
     /// Check parallel sizes and print their rank groups
     Topology(topology::Args),
+    /// Compile the device kernels with the installed CANN
+    BuildKernels(build_kernels::Args),
 }
 
 impl Command {
     fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
         match self {
+            Self::BuildKernels(args) => build_kernels::run(args, out),
             Self::Topology(args) => topology::run(args, out),
         }
     }

@@ -1,4 +1,7 @@
-//! Where the library built from `kernels/` is kept.
+//! Where the library built from `kernels/` is kept, and how it is built.
+
+#[cfg(feature = "cli")]
+pub(crate) mod recipe;
 
 use std::env;
 use std::path::PathBuf;
