@@ -9,6 +9,7 @@ mod device_kernels;
 mod error;
 pub mod memory;
 pub mod plan;
+pub mod pool;
 pub mod topology;
 
 pub use error::{Error, Result};
