@@ -7,6 +7,7 @@ mod build_kernels;
 mod json;
 mod options;
 mod output;
+mod pool;
 mod topology;
 
 use std::ffi::OsString;
@@ -37,6 +38,8 @@ struct Program {
 enum Command {
     /// Check parallel sizes and print their rank groups
     Topology(topology::Args),
+    /// Print a prompt's KV pool keys, or find which shard breaks its prefix
+    Pool(pool::Args),
     /// Compile the device kernels with the installed CANN
     BuildKernels(build_kernels::Args),
 }
@@ -45,6 +48,7 @@ impl Command {
     fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
         match self {
             Self::BuildKernels(args) => build_kernels::run(args, out),
+            Self::Pool(args) => pool::run(args, out),
             Self::Topology(args) => topology::run(args, out),
         }
     }

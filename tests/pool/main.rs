@@ -1,0 +1,26 @@
+//! The KV pool. The tests in `mooncake` need a real store, and run with `scripts/test pool`.
+
+mod command;
+mod keys;
+mod lookup;
+#[path = "../cli/program.rs"]
+mod program;
+mod vectors;
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use ascend_sfa::pool::Prompt;
+
+/// A prompt with chained hashes of `chunk` tokens each, as vLLM makes them.
+fn hashed(token_ids: &[usize], chunk: usize) -> Prompt {
+    let hashes = token_ids.chunks_exact(chunk).scan(DefaultHasher::new(), |chain, ids| {
+        ids.hash(chain);
+        Some(chain.finish().to_be_bytes())
+    });
+    Prompt::new(token_ids.len(), hashes).unwrap()
+}
+
+/// The prompt `0, 1, 2, ...`.
+fn counting(tokens: usize, chunk: usize) -> Prompt {
+    hashed(&Vec::from_iter(0..tokens), chunk)
+}
