@@ -5,10 +5,12 @@
 //! dense int32 views in the backend's memory, so a captured graph reads their new contents. An operation on zero
 //! rows does nothing. Outputs never overlap inputs, and every element of an output is written.
 
+mod cpu;
 mod host;
 mod ops;
 mod reference;
 
+pub use cpu::{CpuOptions, SimdLevel, cpu};
 pub use ops::{Attend, IndexKeys, MainKeys, MergeCandidates, MergePartials, Rows, Select, Visible};
 pub use reference::reference;
 

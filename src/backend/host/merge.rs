@@ -5,7 +5,8 @@ use crate::error::{Result, ensure};
 use crate::memory::{DType, Device, View};
 
 /// A scored key. The greater candidate is the better one: higher score, then lower position.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// The default is worse than any key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Candidate(u64);
 
 impl Candidate {
@@ -64,6 +65,11 @@ pub fn remap(local: View<'_>, positions: View<'_>, shard: Shard) -> Result<()> {
     Device::Host.input("positions", positions, DType::I32, &shape)?;
     Device::Host.output("local", local, DType::I32, &shape)?;
     let Shard { index, count, interleave } = shard;
+    if count == 1 {
+        // As in vllm-ascend, a lone shard's rows stay as they are, holes included.
+        local.copy_from(&positions);
+        return Ok(());
+    }
     let (mut row, mut kept) = (vec![0; topk], Vec::with_capacity(topk));
     for token in 0..tokens {
         positions.load_ints(&[token], &mut row);

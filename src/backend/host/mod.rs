@@ -10,7 +10,7 @@ pub(crate) use quantize::{quantize_row, unpack_row};
 pub(crate) use queries::Query;
 
 use super::{Attend, Backend, MainKeys, MergeCandidates, MergePartials, Select, Shard, Support, sealed};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, reserve};
 use crate::memory::{Buffer, Device, View};
 use crate::plan::LayerConfig;
 
@@ -129,6 +129,17 @@ impl<K: Kernels> Backend for Host<K> {
     fn scored_pairs(&self) -> u64 {
         self.scored_pairs
     }
+}
+
+/// Lengthens reused working memory to at least `len` items. It keeps none of its contents if it has to grow.
+pub(crate) fn grow<T: Clone + Default>(items: &mut Vec<T>, len: usize) -> Result<()> {
+    if items.capacity() < len {
+        *items = Vec::new();
+        // With some slack, as a context grows by a little at every step.
+        *items = reserve(len.saturating_add(len / 8), "the CPU's working memory")?;
+    }
+    items.resize(len.max(items.len()), T::default());
+    Ok(())
 }
 
 /// Element access on host views, for the code that is not speed-critical.
