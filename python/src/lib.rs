@@ -1,1 +1,44 @@
 //! The extension module `ascend_sfa._native`.
+
+mod batch;
+mod config;
+mod convert;
+mod device;
+mod error;
+mod integers;
+#[allow(unsafe_code)]
+mod metadata;
+mod model;
+mod operators;
+mod planner;
+#[allow(unsafe_code)]
+mod tensor;
+mod topology;
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+
+/// Runs the `ascend-sfa` program and returns its exit status.
+#[pyfunction]
+fn _run_command(py: Python<'_>, args: Vec<OsString>) -> u8 {
+    py.detach(|| ascend_sfa::cli::main(args))
+}
+
+#[pymodule(gil_used = true)]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<config::AttentionShape>()?;
+    module.add_class::<config::LayerConfig>()?;
+    module.add_class::<config::Limits>()?;
+    module.add_class::<batch::Batch>()?;
+    module.add_class::<metadata::Metadata>()?;
+    module.add_class::<model::Model>()?;
+    module.add_class::<planner::Planner>()?;
+    module.add_class::<topology::Topology>()?;
+    module.add_function(wrap_pyfunction!(device::set_num_threads, module)?)?;
+    module.add_function(wrap_pyfunction!(operators::lightning_indexer, module)?)?;
+    module.add_function(wrap_pyfunction!(operators::sparse_attention, module)?)?;
+    module.add_function(wrap_pyfunction!(_run_command, module)?)?;
+    Ok(())
+}
