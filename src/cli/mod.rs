@@ -7,6 +7,7 @@ mod build_kernels;
 mod json;
 mod options;
 mod output;
+mod plan;
 mod pool;
 mod topology;
 
@@ -26,6 +27,8 @@ const BAD_INPUT: u8 = 2;
 #[derive(Parser)]
 #[command(name = "ascend-sfa", bin_name = "ascend-sfa", version)]
 #[command(after_help = "Exit status: 0 done, 1 a check or the run failed, 2 bad usage or input.")]
+// So that `--tp -1` is a bad value of `--tp`, not an unknown option.
+#[command(mut_subcommands = |command| command.allow_negative_numbers(true))]
 struct Program {
     #[command(subcommand)]
     command: Command,
@@ -36,6 +39,8 @@ struct Program {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Draw which rank holds which tokens and slots of a batch, or print its metadata or cost
+    Plan(plan::Args),
     /// Check parallel sizes and print their rank groups
     Topology(topology::Args),
     /// Print a prompt's KV pool keys, or find which shard breaks its prefix
@@ -47,6 +52,7 @@ enum Command {
 impl Command {
     fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
         match self {
+            Self::Plan(args) => plan::run(args, out),
             Self::BuildKernels(args) => build_kernels::run(args, out),
             Self::Pool(args) => pool::run(args, out),
             Self::Topology(args) => topology::run(args, out),

@@ -1,7 +1,9 @@
 //! Standard output, the log, and the formats that reports share.
 
 use std::io::{self, BufWriter, ErrorKind, Write};
+use std::time::Duration;
 
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use log::LevelFilter;
 use serde::Serialize;
 
@@ -56,4 +58,79 @@ pub(super) fn folded(values: &[usize]) -> String {
         short => short.iter().map(usize::to_string).collect::<Vec<_>>().join(" "),
     });
     runs.collect::<Vec<_>>().join(" ")
+}
+
+/// A bar on standard error, drawn only on a terminal and cleared when dropped.
+pub(super) fn progress(work: &'static str, total: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}% ({elapsed}, {eta} left)");
+    let bar = ProgressBar::new(total as u64)
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+        .with_message(work)
+        .with_finish(ProgressFinish::AndClear);
+    if !bar.is_hidden() {
+        bar.enable_steady_tick(Duration::from_millis(250));
+    }
+    bar
+}
+
+/// `value` to three digits, in the largest of `units` that it reaches. Each unit is 1000 of the one before.
+fn scaled(mut value: f64, units: &[&str]) -> String {
+    let mut unit = 0;
+    while value >= 999.5 && unit + 1 < units.len() {
+        (value, unit) = (value / 1000.0, unit + 1);
+    }
+    let decimals = if unit == 0 { 0 } else { usize::from(value < 99.95) + usize::from(value < 9.995) };
+    format!("{value:.decimals$}{}", units[unit])
+}
+
+pub(super) fn bytes(count: u64) -> String {
+    scaled(count as f64, &[" B", " kB", " MB", " GB", " TB", " PB"])
+}
+
+pub(super) fn count(count: u64) -> String {
+    scaled(count as f64, &["", "k", "M", "G", "T", "P"])
+}
+
+pub(super) fn seconds(seconds: f64) -> String {
+    scaled(seconds * 1e9, &[" ns", " us", " ms", " s"])
+}
+
+/// `1 step`, `2 steps`.
+pub(super) fn plural(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Rows of cells in aligned columns.
+pub(super) struct Table {
+    /// For each column, `<` to align it left or `>` to align it right. The last one holds for any further columns.
+    alignment: &'static str,
+    rows: Vec<Vec<String>>,
+}
+
+impl Table {
+    pub fn new(alignment: &'static str) -> Self {
+        Self { alignment, rows: Vec::new() }
+    }
+
+    pub fn row(&mut self, cells: impl IntoIterator<Item = impl ToString>) {
+        self.rows.push(cells.into_iter().map(|cell| cell.to_string()).collect());
+    }
+
+    pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        let columns = self.rows.iter().map(Vec::len).max().unwrap_or(0);
+        let width = |column| {
+            self.rows.iter().filter_map(|row| row.get(column)).map(|cell: &String| cell.chars().count()).max()
+        };
+        let widths: Vec<_> = (0..columns).filter_map(width).collect();
+        for row in &self.rows {
+            let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, &width))| {
+                match self.alignment.chars().take(column + 1).last() {
+                    Some('<') => format!("  {cell:<width$}"),
+                    _ => format!("  {cell:>width$}"),
+                }
+            });
+            writeln!(out, "{}", cells.collect::<String>().trim_end())?;
+        }
+        Ok(())
+    }
 }

@@ -1,6 +1,8 @@
 //! The program, run as a user runs it.
 
+mod input;
 mod model;
+mod plan;
 mod program;
 mod topology;
 

@@ -1,25 +1,19 @@
 //! Starts the built program. Other test targets include this file with `#[path = "cli/program.rs"]`.
 #![allow(dead_code)] // Each target uses its own part.
 
+#[path = "../common/spawn.rs"]
+pub mod spawn;
+
 use std::ffi::OsStr;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
-/// The words that start the program: cargo's runner for this target if one is set, such as qemu, then its path.
-pub fn launcher() -> Vec<String> {
-    let target = format!("CARGO_TARGET_{}_", std::env::consts::ARCH.to_uppercase());
-    let runner = std::env::vars().find(|(name, _)| name.starts_with(&target) && name.ends_with("_RUNNER"));
-    let runner = runner.map(|(_, words)| words).unwrap_or_default();
-    runner.split_whitespace().chain([env!("CARGO_BIN_EXE_ascend-sfa")]).map(str::to_owned).collect()
-}
-
 /// The program with these arguments, to be run from the repository's root.
 pub fn command(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
-    let words = launcher();
-    let mut command = Command::new(&words[0]);
-    command.args(&words[1..]).args(args).current_dir(env!("CARGO_MANIFEST_DIR"));
+    let mut command = spawn::command(env!("CARGO_BIN_EXE_ascend-sfa"));
+    command.args(args).current_dir(env!("CARGO_MANIFEST_DIR"));
     command
 }
 
