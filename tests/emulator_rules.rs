@@ -1,0 +1,189 @@
+//! The emulator is only worth having if it notices mistakes, so these tests make them.
+
+mod emulator;
+
+use emulator::{Counter, Emulator, Package};
+
+/// Calls a function whose arguments are all integers or pointers.
+macro_rules! call {
+    ($library:literal, $name:literal -> $result:ty $(, $argument:expr)*) => {{
+        let path = emulator::home(Package::BuiltIn).join("lib64").join($library);
+        let function: extern "C" fn($(call!(@word $argument)),*) -> $result = emulator::function_of(&path, $name);
+        function($($argument as usize),*)
+    }};
+    (@word $argument:expr) => { usize };
+    ($name:literal $(, $argument:expr)*) => { call!("libascendcl.so", $name -> i32 $(, $argument)*) };
+}
+
+/// Calls a function that creates a handle through its first argument.
+macro_rules! create {
+    ($name:literal $(, $argument:expr)*) => {{
+        let mut handle = 0usize;
+        assert_eq!(call!($name, &raw mut handle $(, $argument)*), 0);
+        handle
+    }};
+}
+
+const UPLOAD: i32 = 1;
+const DOWNLOAD: i32 = 2;
+const DEVICE_FAULT: i32 = 507015;
+
+/// A context, a stream and 64 bytes of device memory.
+struct Device {
+    context: usize,
+    stream: usize,
+    memory: usize,
+}
+
+impl Device {
+    fn open(id: i32) -> Self {
+        call!("aclInit", 0);
+        let context = create!("aclrtCreateContext", id);
+        Self { context, stream: create!("aclrtCreateStream"), memory: create!("aclrtMalloc", 64, 0) }
+    }
+
+    fn fill(&self, address: usize, value: u8, bytes: usize) -> i32 {
+        call!("aclrtMemsetAsync", address, bytes, value, bytes, self.stream)
+    }
+
+    fn synchronize(&self) -> i32 {
+        call!("aclrtSynchronizeStreamWithTimeout", self.stream, 1000)
+    }
+
+    fn read(&self) -> [u8; 4] {
+        let mut bytes = [0; 4];
+        assert_eq!(call!("aclrtMemcpyAsync", &raw mut bytes, 4, self.memory, 4, DOWNLOAD, self.stream), 0);
+        bytes
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        call!("aclrtSetCurrentContext", self.context);
+        call!("aclrtDestroyStreamForce", self.stream);
+        call!("aclrtFree", self.memory);
+        call!("aclrtDestroyContext", self.context);
+    }
+}
+
+#[track_caller]
+fn assert_noticed(emulator: &Emulator, status: i32, words: &str) {
+    let violations = emulator.take_violations();
+    assert!(status != 0 && violations.contains(words), "status {status}, violations: {violations}");
+}
+
+#[test]
+fn device_memory_starts_as_nan_and_is_not_mapped_on_the_host() {
+    let _emulator = Emulator::start();
+    let device = Device::open(0);
+    assert!(f32::from_le_bytes(device.read()).is_nan());
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    for range in maps.lines().map(|line| line.split([' ', '-']).take(2)) {
+        let range: Vec<_> = range.map(|bound| usize::from_str_radix(bound, 16).unwrap()).collect();
+        assert!(!(range[0]..range[1]).contains(&device.memory));
+    }
+}
+
+#[test]
+fn freeing_memory_under_queued_work_is_a_device_fault() {
+    let emulator = Emulator::start();
+    let device = Device::open(0);
+    let (pinned, other) = (create!("aclrtMallocHost", 4), Device::open(0));
+    assert_eq!(call!("aclrtMemcpyAsync", other.memory, 4, pinned, 4, UPLOAD, other.stream), 0);
+    call!("aclrtFreeHost", pinned);
+    assert_noticed(&emulator, other.synchronize(), "pinned memory has been freed");
+    drop(other);
+
+    call!("aclrtSetCurrentContext", device.context);
+    let memory = create!("aclrtMalloc", 8, 0);
+    assert_eq!(device.fill(memory, 1, 8), 0);
+    call!("aclrtFree", memory);
+    assert_noticed(&emulator, device.synchronize(), "not in live device memory");
+    assert_eq!(device.synchronize(), DEVICE_FAULT);
+}
+
+#[test]
+fn bounds_alignment_and_contexts_are_checked() {
+    let emulator = Emulator::start();
+    let (first, second) = (Device::open(0), Device::open(1));
+    assert_noticed(&emulator, second.fill(second.memory + 60, 0, 5), "from offset 60 of an allocation of 64");
+    assert_noticed(&emulator, second.fill(first.memory, 0, 4), "on device 0, not 1");
+    assert_noticed(&emulator, first.fill(first.memory, 0, 4), "another context");
+    let elsewhere = std::thread::scope(|scope| scope.spawn(|| second.synchronize()).join().unwrap());
+    assert_noticed(&emulator, elsewhere, "no context");
+
+    let one = 1i64;
+    let (size, data) = (&raw const one, second.memory + 4);
+    let tensor = call!("libnnopbase.so", "aclCreateTensor" -> usize, size, 1, 3, size, 0, 2, size, 1, data);
+    assert_noticed(&emulator, i32::from(tensor == 0), "not aligned to 32 bytes");
+}
+
+#[test]
+fn a_graph_runs_only_when_replayed_and_forbids_waiting() {
+    let emulator = Emulator::start();
+    let (device, mut graph) = (Device::open(0), 0usize);
+    device.fill(device.memory, 1, 4);
+    call!("aclmdlRICaptureBegin", device.stream, 1);
+    device.fill(device.memory, 2, 4);
+    assert_eq!(call!("aclmdlRICaptureEnd", device.stream, &raw mut graph), 0);
+    assert_eq!(device.read(), [1; 4]);
+    call!("aclmdlRIExecuteAsync", graph, device.stream);
+    assert_eq!(device.read(), [2; 4]);
+    call!("aclmdlRIDestroy", graph);
+
+    call!("aclmdlRICaptureBegin", device.stream, 1);
+    assert_noticed(&emulator, device.synchronize(), "while a graph is being captured");
+    assert_noticed(&emulator, call!("aclmdlRICaptureEnd", device.stream, &raw mut graph), "invalidated");
+}
+
+#[test]
+fn calls_are_counted_and_fail_on_demand() {
+    let emulator = Emulator::start();
+    let device = Device::open(3);
+    emulator.fail_call(1, Some(3));
+    assert_eq!([0, 1, 2].map(|_| device.fill(device.memory, 0, 4) == 0), [true, false, true]);
+    assert_eq!(emulator.failed().as_deref(), Some("aclrtMemsetAsync"));
+    assert_eq!([3, 2].map(|id| emulator.count(Counter::Launches, Some(id))), [2, 0]);
+    assert_eq!(emulator.calls().pop(), Some((Some(3), "aclrtMemsetAsync".into())));
+}
+
+#[test]
+#[should_panic(expected = "leaked: 1 device allocation")]
+fn a_leak_fails_the_test() {
+    let _emulator = Emulator::start();
+    let _device = Device::open(0);
+    create!("aclrtMalloc", 8, 0);
+}
+
+#[test]
+fn a_collective_waits_for_its_peers_and_compares_their_sizes() {
+    let emulator = Emulator::start();
+    let mut root = [0u8; 4108];
+    let first = Device::open(0);
+    call!("libhccl.so", "HcclGetRootInfo" -> i32, root.as_mut_ptr());
+    let join = |rank: usize| {
+        let mut comm = 0usize;
+        call!("libhccl.so", "HcclCommInitRootInfo" -> i32, 2, root.as_ptr(), rank, &raw mut comm);
+        comm
+    };
+    let (comm, (second, peer)) = std::thread::scope(|scope| {
+        let other = scope.spawn(|| (Device::open(1), join(1)));
+        (join(0), other.join().unwrap())
+    });
+    let gather = |device: &Device, comm: usize, value: u8, bytes: usize| {
+        call!("aclrtSetCurrentContext", device.context);
+        device.fill(device.memory + 32, value, bytes);
+        call!("libhccl.so", "HcclAllGather" -> i32, device.memory + 32, device.memory, bytes, 0, comm, device.stream)
+    };
+    gather(&first, comm, 7, 2);
+    assert_eq!(call!("aclrtSynchronizeStreamWithTimeout", first.stream, 20), 507046);
+    gather(&second, peer, 9, 2);
+    assert_eq!(second.read(), [7, 7, 9, 9]);
+
+    gather(&first, comm, 7, 2);
+    gather(&second, peer, 9, 3);
+    assert_noticed(&emulator, second.synchronize(), "expects 3 bytes, but rank 0 sent 2");
+    for comm in [comm, peer] {
+        call!("libhccl.so", "HcclCommDestroy" -> i32, comm);
+    }
+}
