@@ -1,7 +1,10 @@
 """Plain records, and the interface of a communicator that the host program supplies."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from ._native import Topology
 
 
 class Coordinates(NamedTuple):
@@ -52,6 +55,9 @@ class Communicator(Protocol):
 
     `axis` is one of `Topology.collective_axes()`. No call may block without a time-out.
     """
+
+    topology: "Topology"
+    rank: int
 
     def workspace(self, size: int, device: str) -> Any:
         """A new dense int8 tensor of `size` bytes on `device`."""

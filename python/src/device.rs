@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use ascend_sfa::backend::{self, Backend};
+use ascend_sfa::backend::{self, Backend, CpuOptions};
 use ascend_sfa::memory::Device;
 use ascend_sfa::{Error, Result};
 use pyo3::prelude::*;
@@ -16,9 +16,9 @@ pub(crate) fn torch_npu(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
     })
 }
 
-fn open(device: Device, _threads: Option<usize>) -> Result<Box<dyn Backend>> {
+fn open(device: Device, threads: Option<usize>) -> Result<Box<dyn Backend>> {
     match device {
-        Device::Host => Ok(backend::reference()),
+        Device::Host => backend::cpu(CpuOptions { threads, ..CpuOptions::default() }),
         _ => Err(Error::unsupported(device, "use the CPU")),
     }
 }

@@ -1,8 +1,10 @@
 //! The crate's errors as the package's exceptions.
 
+use std::cell::Cell;
 use std::fmt::Display;
 
 use ascend_sfa::{Error, Result};
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 mod exceptions {
@@ -41,7 +43,25 @@ pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> PyResult<T> {
 
 /// Runs native work without the GIL.
 pub(crate) fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
-    py.detach(|| Error::catch_panic(work)).map_err(raise)
+    let outcome = py.detach(|| Error::catch_panic(work));
+    let cause = CAUSE.take();
+    outcome.map_err(|error| match cause {
+        Some(interrupt) if !interrupt.is_instance_of::<PyException>(py) => interrupt,
+        cause => {
+            let error = raise(error);
+            error.set_cause(py, cause);
+            error
+        }
+    })
+}
+
+thread_local! {
+    static CAUSE: Cell<Option<PyErr>> = const { Cell::new(None) };
+}
+
+/// Keeps what Python code raised when native work called back into it, for the enclosing [`detached`].
+pub(crate) fn keep_cause(cause: PyErr) {
+    CAUSE.set(Some(cause));
 }
 
 /// Raises `InvalidArgumentError` for `field` unless the condition holds.

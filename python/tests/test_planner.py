@@ -45,7 +45,7 @@ def test_groups_and_legal_sizes_match_vllm():
             for axis in expected:
                 assert topology.group(axis, last).index(last) == getattr(topology.coordinates(last), axis)
         elif case["kind"] == "validate" and expected["rejected_by"] == "vllm":
-            with pytest.raises(InvalidArgumentError, match=r"^dcp"):
+            with pytest.raises(InvalidArgumentError, match=r"^(tp|pcp|dcp): "):
                 Topology(**given)
 
 
@@ -53,12 +53,13 @@ def assert_fields(metadata, expected):
     compared = [name for name in expected if hasattr(metadata, name)]
     assert len(compared) == 25
     for name in compared:
+        if name.startswith("kv_gather") and expected["kv_gather_refused"]:
+            continue  # Upstream raises here, so there is nothing to compare with.
         actual = getattr(metadata, name)
         actual = actual.tolist() if isinstance(actual, np.ndarray) else actual
         if name.endswith("block_table") and actual is not None:
             actual = [row[: len(used)] for row, used in zip(actual, expected[name], strict=True)]
-        if not (name.startswith("kv_gather") and expected["kv_gather_refused"]):
-            assert actual == expected[name], name
+        assert actual == expected[name], name
 
 
 @pytest.mark.parametrize("own_rows", [False, True], ids=["split", "use_rows"])

@@ -84,6 +84,10 @@ impl Operand {
         self.owner.bind(py).clone()
     }
 
+    pub fn address(&self) -> usize {
+        self.layout.address
+    }
+
     pub fn device(&self) -> Device {
         self.layout.device
     }
