@@ -121,7 +121,6 @@ OPERATOR(aclnnScatterPaKvCache, In key, Out key_cache, In slot_mapping, In value
     for (auto &[rows, cache] : planes) {
         cache.expect(first.type, {first.dim(0), first.dim(1), cache.dim(2), cache.dim(3)});
         rows.expect(first.type, {slots.dim(0), cache.dim(2), cache.dim(3)});
-        REQUIRE(cache.dense(), BAD_ARGUMENT, "%s is strided, so the operator would copy all of it", cache.name);
     }
     op.run = [=] {
         std::vector<int64_t> places = slots.integers();
