@@ -5,6 +5,9 @@ pub fn regenerate() {
     bindgen::Builder::default()
         .header("csrc/cann.h")
         .allowlist_file("csrc/.*")
+        // Nothing is linked: every function is loaded at run time.
+        .ignore_functions()
+        .prepend_enum_name(false)
         .layout_tests(false)
         .generate()
         .expect("csrc/cann.h should parse")

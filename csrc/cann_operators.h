@@ -5,7 +5,7 @@
  *
  * Tensors are described as torch_npu describes them: `data` is 32-byte aligned, `offset` counts the elements from
  * there to the first one, and a view that is offset or strided has one storage axis that spans it. Built-in
- * utility operators get strided and broadcast views. Attention, indexer and cache operators get dense ones.
+ * utility operators get strided and broadcast views. Attention and indexer operators get dense ones.
  */
 #ifndef SFA_CANN_OPERATORS_H
 #define SFA_CANN_OPERATORS_H

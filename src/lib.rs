@@ -1,6 +1,8 @@
 //! Sparse flash attention with prefill and decode context parallelism, for Ascend NPUs.
 
 pub mod backend;
+#[allow(unsafe_code)]
+mod cann;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;

@@ -5,6 +5,7 @@
 //! dense int32 views in the backend's memory, so a captured graph reads their new contents. An operation on zero
 //! rows does nothing. Outputs never overlap inputs, and every element of an output is written.
 
+pub mod ascend;
 mod cpu;
 mod host;
 mod ops;

@@ -1,5 +1,7 @@
 //! What moves bytes between the ranks of a pipeline stage.
 
+pub mod hccl;
+
 use std::ops::Range;
 
 use crate::error::{Error, Result};

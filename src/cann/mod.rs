@@ -1,0 +1,98 @@
+//! CANN, loaded at run time: raw bindings, then checked calls, then types that own what they create.
+
+mod call;
+mod discover;
+mod hccl;
+mod job;
+mod kernels;
+mod library;
+mod operators;
+mod queue;
+mod resource;
+mod runtime;
+mod sparse;
+mod staging;
+#[rustfmt::skip]
+#[allow(dead_code, non_camel_case_types, non_snake_case, non_upper_case_globals)]
+mod sys;
+mod tensor;
+mod utility;
+
+use std::path::{Path, PathBuf};
+
+pub(crate) use hccl::{Comm, ROOT_INFO_BYTES};
+pub(crate) use job::{Job, Scratch};
+pub(crate) use kernels::Kernels;
+pub(crate) use operators::{Operators, Origin, PackedAttention, installed};
+pub(crate) use queue::{Abort, Queue};
+pub(crate) use resource::{Graph, Memory};
+pub(crate) use sparse::{AttentionCall, IndexerCall, PagedRows, Quantised, Softmax};
+pub(crate) use tensor::{Scalar, Tensor, Type};
+
+use crate::device_kernels::Located;
+use crate::error::Result;
+use discover::Installation;
+use hccl::Hccl;
+use library::Library;
+use runtime::Runtime;
+
+/// One installation's functions. Its libraries are never unloaded.
+pub(crate) struct Libraries {
+    runtime: Runtime,
+    descriptors: call::Descriptors,
+    utility: utility::Utility,
+    /// Only collectives need it.
+    hccl: Result<Hccl>,
+    pub operators: Operators,
+    /// Our own kernels, or why built-in operators stand in for them.
+    pub kernels: Result<Kernels, String>,
+    /// What each file is, and where it came from.
+    pub files: Vec<(&'static str, PathBuf)>,
+}
+
+impl Libraries {
+    /// `None` leaves the home or the packages to the environment.
+    pub fn load(home: Option<PathBuf>, packages: Option<Vec<PathBuf>>, kernels: Located) -> Result<Self> {
+        let (installation, ascendcl) = Installation::find(home)?;
+        let runtime = Runtime::load(&[&ascendcl])?;
+        let nnopbase = installation.open("libnnopbase.so")?;
+        let packages = installation.open_packages(packages)?;
+        let built_in = installation.open_built_in()?;
+        let hccl = installation.open("libhccl.so");
+
+        let mut files = vec![("runtime", ascendcl.path().into()), ("descriptors", nnopbase.path().into())];
+        files.extend(packages.iter().map(|package| ("operator package", package.library.path().into())));
+        files.extend(built_in.iter().map(|source| ("built-in operators", source.library.path().into())));
+        files.extend(hccl.iter().map(|library| ("collectives", library.path().into())));
+
+        let utility: Vec<&Library> = built_in.iter().map(|source| &source.library).collect();
+        let libraries = Self {
+            descriptors: call::Descriptors::load(&[&nnopbase])?,
+            utility: utility::Utility::load(&utility)?,
+            operators: Operators::identify(&packages, &built_in),
+            hccl: hccl.and_then(|library| Hccl::load(&[&library])),
+            // A kernel library registers its code with the runtime as it loads, so it comes last.
+            kernels: runtime.init().map(|()| Kernels::load(kernels))?,
+            runtime,
+            files,
+        };
+        Ok(libraries)
+    }
+
+    pub fn device_count(&self) -> Result<u32> {
+        self.runtime.device_count()
+    }
+
+    pub fn soc_name(&self) -> String {
+        self.runtime.soc_name()
+    }
+
+    pub fn runtime_file(&self) -> &Path {
+        &self.files[0].1
+    }
+
+    /// The version that the installation states, if it does.
+    pub fn version(&self) -> Option<String> {
+        discover::version(self.runtime_file())
+    }
+}
