@@ -1,4 +1,5 @@
-// Collectives, as messages between each pair of ranks: in memory within a process, through files between processes.
+// Collectives, as messages between each pair of ranks: in memory within a process, through files between
+// processes.
 #include <unistd.h>
 
 #include <chrono>
@@ -34,7 +35,9 @@ struct Communicator {
     int device;
     std::vector<Peer> peers;
 
-    std::string address(uint32_t from, uint32_t to, uint64_t number) const { return root + format(".%u.%u.%lu", from, to, number); }
+    std::string address(uint32_t from, uint32_t to, uint64_t number) const {
+        return root + format(".%u.%u.%lu", from, to, number);
+    }
 
     void send(uint32_t to, std::string message) {
         std::string name = address(rank, to, peers[to].sent++), draft = name + ".draft";
@@ -72,7 +75,8 @@ struct Communicator {
 
     // Every rank tells every other its process and device.
     void join() {
-        for (uint32_t to = 0; to < peers.size(); to++) send(to, format("%d %d %zu", getpid(), device, peers.size()));
+        for (uint32_t to = 0; to < peers.size(); to++)
+            send(to, format("%d %d %zu", getpid(), device, peers.size()));
         announce();
         const char *seconds = getenv("HCCL_CONNECT_TIMEOUT");
         Patience patience(setting("connect_timeout_ms", 1000 * (seconds ? atoi(seconds) : 120)));
@@ -85,8 +89,10 @@ struct Communicator {
             int process = 0;
             size_t ranks = 0;
             sscanf(receive(from).c_str(), "%d %d %zu", &process, &peers[from].device, &ranks);
-            REQUIRE(ranks == peers.size(), PARAMETER, "rank %u expects %zu ranks, not %zu", from, ranks, peers.size());
-            REQUIRE(from == rank || peers[from].device != device, PARAMETER, "ranks %u and %u share device %d", from, rank, device);
+            REQUIRE(ranks == peers.size(), PARAMETER, "rank %u expects %zu ranks, not %zu", from, ranks,
+                    peers.size());
+            REQUIRE(from == rank || peers[from].device != device, PARAMETER,
+                    "ranks %u and %u share device %d", from, rank, device);
             peers[from].in_process = process == getpid();
         }
     }
@@ -95,16 +101,19 @@ struct Communicator {
 // The shared helpers speak in AscendCL's codes.
 HcclResult result(int status) { return HcclResult(status < 100 ? status : PARAMETER); }
 
-void queue(const std::string &name, HcclComm handle, void *stream, const std::vector<Span> &sends, const std::vector<Span> &receives) {
+void queue(const std::string &name, HcclComm handle, void *stream, const std::vector<Span> &sends,
+           const std::vector<Span> &receives) {
     auto comm = find<Communicator>(handle);
     int device = stream_device(stream);
-    REQUIRE(device == comm->device, PARAMETER, "the communicator is on device %d and the stream on %d", comm->device, device);
+    REQUIRE(device == comm->device, PARAMETER, "the communicator is on device %d and the stream on %d",
+            comm->device, device);
     for (const Span &send : sends) check_range(device, send.address, send.bytes, "the send buffer");
     for (const Span &receive : receives) {
         check_range(device, receive.address, receive.bytes, "the receive buffer");
         for (auto *others : {&sends, &receives})
             for (const Span &other : *others)
-                REQUIRE(&other == &receive || !other.bytes || !receive.bytes || other.address + other.bytes <= receive.address ||
+                REQUIRE(&other == &receive || !other.bytes || !receive.bytes ||
+                            other.address + other.bytes <= receive.address ||
                             receive.address + receive.bytes <= other.address,
                         PARAMETER, "a share to receive overlaps another share");
     }
@@ -115,41 +124,50 @@ void queue(const std::string &name, HcclComm handle, void *stream, const std::ve
         return weak.lock();
     };
     enqueue(stream, {name, [=] {
-        for (uint32_t to = 0; to < sends.size(); to++)
-            alive()->send(to, (name + ":").append(resolve(device, sends[to].address, sends[to].bytes, "the send buffer"), sends[to].bytes));
-        return true;
-    }});
+                         for (uint32_t to = 0; to < sends.size(); to++)
+                             alive()->send(to, (name + ":")
+                                                   .append(resolve(device, sends[to].address, sends[to].bytes,
+                                                                   "the send buffer"),
+                                                           sends[to].bytes));
+                         return true;
+                     }});
     enqueue(stream, {name, [=] {
-        auto live = alive();
-        if (!live->all_arrived()) return false;
-        for (uint32_t from = 0; from < receives.size(); from++) {
-            std::string message = live->receive(from);
-            size_t start = message.find(':') + 1, bytes = message.size() - start;
-            REQUIRE(message.substr(0, start - 1) == name && bytes == receives[from].bytes, DEVICE_FAULT,
-                    "rank %u expects %lu bytes, but rank %u sent %zu in %s", live->rank, receives[from].bytes, from, bytes,
-                    message.substr(0, start - 1).c_str());
-            if (bytes && sabotaged(name)) message.back() ^= 0x40;
-            memcpy(resolve(device, receives[from].address, bytes, "the receive buffer"), &message[start], bytes);
-            if (from != live->rank) count("recv_bytes", device, bytes);
-        }
-        return true;
-    }});
+                         auto live = alive();
+                         if (!live->all_arrived()) return false;
+                         for (uint32_t from = 0; from < receives.size(); from++) {
+                             std::string message = live->receive(from);
+                             size_t start = message.find(':') + 1, bytes = message.size() - start;
+                             REQUIRE(message.substr(0, start - 1) == name && bytes == receives[from].bytes,
+                                     DEVICE_FAULT, "rank %u expects %lu bytes, but rank %u sent %zu in %s",
+                                     live->rank, receives[from].bytes, from, bytes,
+                                     message.substr(0, start - 1).c_str());
+                             if (bytes && sabotaged(name)) message.back() ^= 0x40;
+                             memcpy(resolve(device, receives[from].address, bytes, "the receive buffer"),
+                                    &message[start], bytes);
+                             if (from != live->rank) count("recv_bytes", device, bytes);
+                         }
+                         return true;
+                     }});
 }
 
 // One share for each rank, `step` bytes apart.
-std::vector<Span> shares(HcclComm comm, const void *buffer, HcclDataType type, uint64_t bytes, uint64_t step) {
+std::vector<Span> shares(HcclComm comm, const void *buffer, HcclDataType type, uint64_t bytes,
+                         uint64_t step) {
     REQUIRE(buffer, POINTER, "a buffer is null");
     REQUIRE(type == HCCL_DATA_TYPE_INT8, PARAMETER, "the emulator has only int8");
     std::vector<Span> spans(find<Communicator>(comm)->peers.size());
-    for (size_t rank = 0; rank < spans.size(); rank++) spans[rank] = {static_cast<const char *>(buffer) + rank * step, bytes};
+    for (size_t rank = 0; rank < spans.size(); rank++)
+        spans[rank] = {static_cast<const char *>(buffer) + rank * step, bytes};
     return spans;
 }
 
-std::vector<Span> uneven_shares(HcclComm comm, const void *buffer, HcclDataType type, const void *counts, const void *offsets) {
+std::vector<Span> uneven_shares(HcclComm comm, const void *buffer, HcclDataType type, const void *counts,
+                                const void *offsets) {
     REQUIRE(counts && offsets, POINTER, "counts or offsets are null");
     std::vector<Span> spans = shares(comm, buffer, type, 0, 0);
     for (size_t rank = 0; rank < spans.size(); rank++)
-        spans[rank] = {spans[rank].address + static_cast<const uint64_t *>(offsets)[rank], static_cast<const uint64_t *>(counts)[rank]};
+        spans[rank] = {spans[rank].address + static_cast<const uint64_t *>(offsets)[rank],
+                       static_cast<const uint64_t *>(counts)[rank]};
     return spans;
 }
 
@@ -169,15 +187,18 @@ EXPORT(HcclResult, HcclGetRootInfo)(HcclRootInfo *root) {
     }));
 }
 
-EXPORT(HcclResult, HcclCommInitRootInfo)(uint32_t ranks, const HcclRootInfo *root, uint32_t rank, HcclComm *handle) {
+EXPORT(HcclResult, HcclCommInitRootInfo)(uint32_t ranks, const HcclRootInfo *root, uint32_t rank,
+                                         HcclComm *handle) {
     return result(call("HcclCommInitRootInfo", INTERNAL, [&] {
         REQUIRE(root && handle, POINTER, "an argument is null");
         REQUIRE(rank < ranks, PARAMETER, "rank %u of %u", rank, ranks);
         std::string name(root->internal, strnlen(root->internal, sizeof root->internal));
-        REFUSE_UNLESS(name.find(ROOT_TAG) != std::string::npos && root->internal[sizeof root->internal - 1] == 1, PARAMETER,
-                      "the root info is not from HcclGetRootInfo");
+        REFUSE_UNLESS(name.find(ROOT_TAG) != std::string::npos &&
+                          root->internal[sizeof root->internal - 1] == 1,
+                      PARAMETER, "the root info is not from HcclGetRootInfo");
         forbid_during_capture();
-        auto comm = std::make_shared<Communicator>(Communicator{name, rank, current_context()->device, std::vector<Peer>(ranks)});
+        auto comm = std::make_shared<Communicator>(
+            Communicator{name, rank, current_context()->device, std::vector<Peer>(ranks)});
         comm->join();
         *handle = new_handle(comm);
     }));
@@ -196,23 +217,30 @@ EXPORT(HcclResult, HcclCommDestroy)(HcclComm handle) {
     }));
 }
 
-EXPORT(HcclResult, HcclAllGather)(void *send, void *receive, uint64_t bytes, HcclDataType type, HcclComm comm, aclrtStream stream) {
+EXPORT(HcclResult, HcclAllGather)(void *send, void *receive, uint64_t bytes, HcclDataType type, HcclComm comm,
+                                  aclrtStream stream) {
     return result(call("HcclAllGather", INTERNAL, [&] {
-        if (bytes) queue("HcclAllGather", comm, stream, shares(comm, send, type, bytes, 0), shares(comm, receive, type, bytes, bytes));
+        if (bytes)
+            queue("HcclAllGather", comm, stream, shares(comm, send, type, bytes, 0),
+                  shares(comm, receive, type, bytes, bytes));
     }));
 }
 
-EXPORT(HcclResult, HcclAlltoAll)(const void *send, uint64_t bytes, HcclDataType send_type, const void *receive, uint64_t receive_bytes,
-                                 HcclDataType receive_type, HcclComm comm, aclrtStream stream) {
+EXPORT(HcclResult, HcclAlltoAll)(const void *send, uint64_t bytes, HcclDataType send_type,
+                                 const void *receive, uint64_t receive_bytes, HcclDataType receive_type,
+                                 HcclComm comm, aclrtStream stream) {
     return result(call("HcclAlltoAll", INTERNAL, [&] {
         REQUIRE(bytes == receive_bytes, PARAMETER, "the counts differ");
-        if (bytes) queue("HcclAlltoAll", comm, stream, shares(comm, send, send_type, bytes, bytes), shares(comm, receive, receive_type, bytes, bytes));
+        if (bytes)
+            queue("HcclAlltoAll", comm, stream, shares(comm, send, send_type, bytes, bytes),
+                  shares(comm, receive, receive_type, bytes, bytes));
     }));
 }
 
-EXPORT(HcclResult, HcclAlltoAllV)(const void *send, const void *send_counts, const void *send_offsets, HcclDataType send_type,
-                                  const void *receive, const void *receive_counts, const void *receive_offsets,
-                                  HcclDataType receive_type, HcclComm comm, aclrtStream stream) {
+EXPORT(HcclResult, HcclAlltoAllV)(const void *send, const void *send_counts, const void *send_offsets,
+                                  HcclDataType send_type, const void *receive, const void *receive_counts,
+                                  const void *receive_offsets, HcclDataType receive_type, HcclComm comm,
+                                  aclrtStream stream) {
     return result(call("HcclAlltoAllV", INTERNAL, [&] {
         queue("HcclAlltoAllV", comm, stream, uneven_shares(comm, send, send_type, send_counts, send_offsets),
               uneven_shares(comm, receive, receive_type, receive_counts, receive_offsets));

@@ -19,9 +19,10 @@ struct Arrays {
     template <class T> void input(const char *name, T *&pointer, int type, Shape shape, Shape strides) {
         strides.push_back(1);
         for (size_t axis = 0; axis < shape.size(); axis++)
-            REQUIRE(shape[axis] >= 1 && strides[axis] >= 0, BAD_ARGUMENT, "%s has shape [%s] and strides [%s]", name,
-                    text(shape).c_str(), text(strides).c_str());
-        REQUIRE(uintptr_t(pointer) % size_of(type) == 0, BAD_ARGUMENT, "%s is not aligned to its element", name);
+            REQUIRE(shape[axis] >= 1 && strides[axis] >= 0, BAD_ARGUMENT,
+                    "%s has shape [%s] and strides [%s]", name, text(shape).c_str(), text(strides).c_str());
+        REQUIRE(uintptr_t(pointer) % size_of(type) == 0, BAD_ARGUMENT, "%s is not aligned to its element",
+                name);
         int64_t bytes = Tensor{name, true, type, device, shape, strides}.extent();
         check_range(device, pointer, bytes, name);
         if (translate) pointer = reinterpret_cast<T *>(resolve(device, pointer, bytes, name));
@@ -61,7 +62,8 @@ void compute(const SfaRemap &a) {
         int32_t *next = a.local + t * a.local_stride, *end = next + a.topk;
         for (int64_t j = 0; j < a.topk; j++) {
             int64_t x = a.positions[t * a.positions_stride + j], run = x / a.interleave;
-            if (x >= 0 && run % a.shards == a.shard) *next++ = run / a.shards * a.interleave + x % a.interleave;
+            if (x >= 0 && run % a.shards == a.shard)
+                *next++ = run / a.shards * a.interleave + x % a.interleave;
         }
         std::fill(next, end, -1);
     }
@@ -85,7 +87,8 @@ void compute(const SfaPackPartials &a) {
         for (int64_t head = 0; head < a.groups * a.heads; head++) {
             int64_t g = head / a.heads, h = head % a.heads, from = t * a.source_heads + head;
             bool live = !a.live_tokens || t < *a.live_tokens;
-            auto *out = static_cast<uint16_t *>(a.out) + t * a.out_token_stride + g * a.out_group_stride + h * a.out_head_stride;
+            auto *out = static_cast<uint16_t *>(a.out) + t * a.out_token_stride + g * a.out_group_stride +
+                        h * a.out_head_stride;
             if (live) std::copy_n(static_cast<const uint16_t *>(a.source) + from * a.width, a.width, out);
             else std::fill_n(out, a.width, 0);
             if (!a.lse) continue;
@@ -98,7 +101,8 @@ void compute(const SfaPackPartials &a) {
 void describe(Arrays &arrays, SfaMergePartials &a) {
     at_most("width", a.width, SFA_KERNELS_MAX_WIDTH);
     REQUIRE(is_half(a.dtype), BAD_ARGUMENT, "dtype %ld is not a 16-bit float", a.dtype);
-    arrays.output("out", a.out, a.dtype, {a.tokens, a.heads, a.width}, {a.out_token_stride, a.out_head_stride});
+    arrays.output("out", a.out, a.dtype, {a.tokens, a.heads, a.width},
+                  {a.out_token_stride, a.out_head_stride});
     if (a.lse) arrays.output("lse", a.lse, F32, {a.tokens, a.heads}, {a.lse_token_stride});
     arrays.input("parts", a.parts, a.dtype, {a.shards, a.tokens, a.heads, a.width},
                  {a.parts_shard_stride, a.parts_token_stride, a.parts_head_stride});
@@ -109,7 +113,9 @@ void describe(Arrays &arrays, SfaMergePartials &a) {
 void compute(const SfaMergePartials &a) {
     for (int64_t t = 0; t < a.tokens; t++)
         for (int64_t h = 0; h < a.heads; h++) {
-            auto lse = [&](int64_t s) { return a.part_lse[s * a.part_lse_shard_stride + t * a.part_lse_token_stride + h]; };
+            auto lse = [&](int64_t s) {
+                return a.part_lse[s * a.part_lse_shard_stride + t * a.part_lse_token_stride + h];
+            };
             auto empty = [&](int64_t s) { return lse(s) <= -1e38f || lse(s) == INFINITY; };
             float top = -INFINITY, total = 0;
             std::vector<float> sums(a.width);
@@ -133,7 +139,8 @@ void describe(Arrays &arrays, SfaMergeCandidates &a) {
     at_most("interleave", a.interleave, SFA_KERNELS_MAX_COUNT);
     Shape shape = {a.shards, a.tokens, a.topk};
     arrays.output("indices", a.indices, I32, {a.tokens, a.topk}, {a.indices_stride});
-    arrays.input("candidates", a.candidates, I32, shape, {a.candidates_shard_stride, a.candidates_token_stride});
+    arrays.input("candidates", a.candidates, I32, shape,
+                 {a.candidates_shard_stride, a.candidates_token_stride});
     arrays.input("scores", a.scores, F32, shape, {a.scores_shard_stride, a.scores_token_stride});
 }
 
@@ -152,7 +159,8 @@ void compute(const SfaMergeCandidates &a) {
         std::sort(ranked.begin(), ranked.end());
         int32_t *next = a.indices + t * a.indices_stride, *end = next + a.topk;
         for (auto &candidate : found)
-            if (next < end && (int64_t(found.size()) <= a.topk || candidate <= ranked[a.topk - 1])) *next++ = candidate.second;
+            if (next < end && (int64_t(found.size()) <= a.topk || candidate <= ranked[a.topk - 1]))
+                *next++ = candidate.second;
         std::fill(next, end, -1);
     }
 }
@@ -167,7 +175,8 @@ void *simulated(const char *name) {
     return function;
 }
 
-template <class Arguments> int32_t queue(const char *name, void *stream, uint32_t cores, const Arguments *given) {
+template <class Arguments>
+int32_t queue(const char *name, void *stream, uint32_t cores, const Arguments *given) {
     int status = call(name, BAD_ARGUMENT, [&] {
         REQUIRE(given, NULL_ARGUMENT, "the arguments are null");
         at_most("cores", cores, SFA_KERNELS_MAX_CORES);
@@ -180,7 +189,8 @@ template <class Arguments> int32_t queue(const char *name, void *stream, uint32_
             Arguments on_host = on_device;
             Arrays translated{device, true};
             describe(translated, on_host);
-            auto simulator = reinterpret_cast<int32_t (*)(void *, uint32_t, const Arguments *)>(simulated(name));
+            auto simulator =
+                reinterpret_cast<int32_t (*)(void *, uint32_t, const Arguments *)>(simulated(name));
             int result = simulator ? simulator(nullptr, cores, &on_host) : (compute(on_host), 0);
             ASSUME(result == 0, "the simulator returned %d", result);
             for (auto [host, type] : translated.outputs)
@@ -192,11 +202,15 @@ template <class Arguments> int32_t queue(const char *name, void *stream, uint32_
 
 } // namespace
 
-#define LAUNCHER(name, Arguments) \
-    int32_t name(void *stream, uint32_t cores, const Arguments *args) { return queue(#name, stream, cores, args); }
+#define LAUNCHER(name, Arguments)                                       \
+    int32_t name(void *stream, uint32_t cores, const Arguments *args) { \
+        return queue(#name, stream, cores, args);                       \
+    }
 
 uint32_t sfa_kernels_abi(void) { return SFA_KERNELS_ABI; }
-const char *sfa_kernels_target(void) { return simulated("sfa_kernels_abi") ? "emulator with the simulator" : "emulator"; }
+const char *sfa_kernels_target(void) {
+    return simulated("sfa_kernels_abi") ? "emulator with the simulator" : "emulator";
+}
 LAUNCHER(sfa_launch_list_visible, SfaListVisible)
 LAUNCHER(sfa_launch_remap, SfaRemap)
 LAUNCHER(sfa_launch_pack_partials, SfaPackPartials)

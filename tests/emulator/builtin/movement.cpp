@@ -19,12 +19,15 @@ Tensor with_axis_at(Tensor tensor, size_t axis, size_t place) {
     return tensor;
 }
 
-void expect_indices(const Tensor &index, const Shape &shape) { index.expect(index.type == I64 ? I64 : I32, shape); }
+void expect_indices(const Tensor &index, const Shape &shape) {
+    index.expect(index.type == I64 ? I64 : I32, shape);
+}
 
 // Several cores write at once, so which of two rows would win is not defined.
 void expect_distinct(const std::vector<int64_t> &slots) {
     std::set<int64_t> seen;
-    for (int64_t slot : slots) ASSUME(slot < 0 || seen.insert(slot).second, "slot %ld is written twice", slot);
+    for (int64_t slot : slots)
+        ASSUME(slot < 0 || seen.insert(slot).second, "slot %ld is written twice", slot);
 }
 
 } // namespace
@@ -36,7 +39,8 @@ OPERATOR(aclnnInplaceCopy, Out self, In src) {
         else if (is_float(source.type)) target.set(source.floats());
         else target.set(source.integers());
     };
-} END_OPERATOR
+}
+END_OPERATOR
 
 OPERATOR(aclnnIndexSelect, In self, int64_t dim, In index, Out out) {
     Tensor source = op.input("self", self), rows = op.input("index", index), target = op.output("out", out);
@@ -49,7 +53,8 @@ OPERATOR(aclnnIndexSelect, In self, int64_t dim, In index, Out out) {
         int64_t next = 0;
         for (int64_t row : rows.integers()) to.at(next++).set_bytes(from.at(row).bytes().data());
     };
-} END_OPERATOR
+}
+END_OPERATOR
 
 OPERATOR(aclnnGather, In self, int64_t dim, In index, Out out) {
     Tensor source = op.input("self", self), picks = op.input("index", index), target = op.output("out", out);
@@ -64,15 +69,19 @@ OPERATOR(aclnnGather, In self, int64_t dim, In index, Out out) {
         int64_t size = size_of(source.type), length = source.dim(axis);
         std::vector<char> to(places.size() * size);
         for (size_t at = 0; at < places.size(); at++) {
-            ASSUME(places[at] >= -length && places[at] < length, "index %ld is outside an axis of %ld", places[at], length);
-            memcpy(&to[at * size], &from[(at / shape[axis] * length + (places[at] + length) % length) * size], size);
+            ASSUME(places[at] >= -length && places[at] < length, "index %ld is outside an axis of %ld",
+                   places[at], length);
+            memcpy(&to[at * size], &from[(at / shape[axis] * length + (places[at] + length) % length) * size],
+                   size);
         }
         with_axis_at(target, axis, last).set_bytes(to.data());
     };
-} END_OPERATOR
+}
+END_OPERATOR
 
 OPERATOR(aclnnSort, In self, bool stable, int64_t dim, bool descending, Out values, Out indices) {
-    Tensor source = op.input("self", self), sorted = op.output("values", values), order = op.output("indices", indices);
+    Tensor source = op.input("self", self), sorted = op.output("values", values),
+           order = op.output("indices", indices);
     size_t axis = axis_of(source, dim), last = source.shape.size() - 1;
     EXPECT(source.type != BOOL, "self must not be bool");
     sorted.expect(source.type, source.shape);
@@ -82,19 +91,27 @@ OPERATOR(aclnnSort, In self, bool stable, int64_t dim, bool descending, Out valu
         std::vector<int64_t> places(keys.size());
         for (size_t start = 0, length = source.dim(axis); start < keys.size(); start += length) {
             // NaN is the greatest. An unstable sort shows it by reversing equal keys.
-            auto less = [&](int64_t a, int64_t b) { return keys[start + a] < keys[start + b] || (keys[start + a] == keys[start + a] && keys[start + b] != keys[start + b]); };
+            auto less = [&](int64_t a, int64_t b) {
+                return keys[start + a] < keys[start + b] ||
+                       (keys[start + a] == keys[start + a] && keys[start + b] != keys[start + b]);
+            };
             for (size_t at = 0; at < length; at++) places[start + at] = stable ? at : length - 1 - at;
-            std::stable_sort(&places[start], &places[start] + length, [&](int64_t a, int64_t b) { return descending ? less(b, a) : less(a, b); });
+            std::stable_sort(&places[start], &places[start] + length,
+                             [&](int64_t a, int64_t b) { return descending ? less(b, a) : less(a, b); });
             for (size_t at = 0; at < length; at++) result[start + at] = keys[start + places[start + at]];
         }
         with_axis_at(sorted, axis, last).set(result);
         with_axis_at(order, axis, last).set(places);
     };
-    op.run = [sort, rows = with_axis_at(source, axis, last)] { is_float(rows.type) ? sort(rows.floats()) : sort(rows.integers()); };
-} END_OPERATOR
+    op.run = [sort, rows = with_axis_at(source, axis, last)] {
+        is_float(rows.type) ? sort(rows.floats()) : sort(rows.integers());
+    };
+}
+END_OPERATOR
 
 OPERATOR(aclnnScatterNdUpdate, Out var, In indices, In updates) {
-    Tensor target = op.output("var", var), rows = op.input("indices", indices), source = op.input("updates", updates);
+    Tensor target = op.output("var", var), rows = op.input("indices", indices),
+           source = op.input("updates", updates);
     expect_indices(rows, {rows.dim(0), 1});
     EXPECT(!target.shape.empty(), "var must have an axis");
     Shape shape = target.shape;
@@ -103,17 +120,23 @@ OPERATOR(aclnnScatterNdUpdate, Out var, In indices, In updates) {
     op.run = [=] {
         std::vector<int64_t> slots = rows.integers();
         expect_distinct(slots);
-        for (size_t row = 0; row < slots.size(); row++) target.at(slots[row]).set_bytes(source.at(row).bytes().data());
+        for (size_t row = 0; row < slots.size(); row++)
+            target.at(slots[row]).set_bytes(source.at(row).bytes().data());
     };
-} END_OPERATOR
+}
+END_OPERATOR
 
-OPERATOR(aclnnScatterPaKvCache, In key, Out key_cache, In slot_mapping, In value, Out value_cache, In compress_lens,
-         In compress_offsets, In seq_lens, char *cache_mode, char *scatter_mode, const aclIntArray *strides, const aclIntArray *offsets) {
-    EXPECT(!compress_lens && !compress_offsets && !seq_lens && !strides && !offsets, "the emulator has no compression or strides");
-    EXPECT(cache_mode && scatter_mode && !strcmp(cache_mode, "Norm") && !strcmp(scatter_mode, "None"), "the modes must be Norm and None");
+OPERATOR(aclnnScatterPaKvCache, In key, Out key_cache, In slot_mapping, In value, Out value_cache,
+         In compress_lens, In compress_offsets, In seq_lens, char *cache_mode, char *scatter_mode,
+         const aclIntArray *strides, const aclIntArray *offsets) {
+    EXPECT(!compress_lens && !compress_offsets && !seq_lens && !strides && !offsets,
+           "the emulator has no compression or strides");
+    EXPECT(cache_mode && scatter_mode && !strcmp(cache_mode, "Norm") && !strcmp(scatter_mode, "None"),
+           "the modes must be Norm and None");
     Tensor slots = op.input("slotMapping", slot_mapping);
-    std::vector<std::pair<Tensor, Tensor>> planes = {{op.input("key", key), op.output("keyCache", key_cache)},
-                                                     {op.input("value", value), op.output("valueCache", value_cache)}};
+    std::vector<std::pair<Tensor, Tensor>> planes = {
+        {op.input("key", key), op.output("keyCache", key_cache)},
+        {op.input("value", value), op.output("valueCache", value_cache)}};
     op.in_place_allowed = true;
     expect_indices(slots, {slots.dim(0)});
     Tensor first = planes[0].second;
@@ -127,6 +150,10 @@ OPERATOR(aclnnScatterPaKvCache, In key, Out key_cache, In slot_mapping, In value
         expect_distinct(places);
         for (auto &[rows, cache] : planes)
             for (size_t row = 0; row < places.size(); row++)
-                if (places[row] >= 0) cache.at(places[row] / cache.dim(1)).at(places[row] % cache.dim(1)).set_bytes(rows.at(row).bytes().data());
+                if (places[row] >= 0)
+                    cache.at(places[row] / cache.dim(1))
+                        .at(places[row] % cache.dim(1))
+                        .set_bytes(rows.at(row).bytes().data());
     };
-} END_OPERATOR
+}
+END_OPERATOR

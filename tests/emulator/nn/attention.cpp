@@ -37,7 +37,8 @@ std::vector<int64_t> Attention::selected(const std::vector<int64_t> &row, int64_
             if (row[at] >= 0 && row[at] < limit) positions.push_back(row[at]);
     };
     for (int64_t start = 0; start < counted; start += 512) {
-        int64_t end = std::min(counted, start + 512), middle = std::min(end, start + (end - start + 3) / 4 * 2);
+        int64_t end = std::min(counted, start + 512),
+                middle = std::min(end, start + (end - start + 3) / 4 * 2);
         take(start, middle);
         take(middle, end);
     }
@@ -56,7 +57,8 @@ void Attention::attend(const Query &at, const KeyRows &keys, const KeyRows *rope
         if (!packed) continue;
         widen(query.type, stored + LATENT, rope_dim, row + LATENT);
         const char *scales = stored + LATENT + 2 * rope_dim;
-        for (int64_t d = 0; d < LATENT; d++) row[d] = rounded(query.type, row[d] * peek<float>(scales + d / GROUP * 4));
+        for (int64_t d = 0; d < LATENT; d++)
+            row[d] = rounded(query.type, row[d] * peek<float>(scales + d / GROUP * 4));
     }
 
     std::vector<float> q = query.at(at.token).floats(), results(heads * LATENT), logits(positions.size());
@@ -76,7 +78,8 @@ void Attention::attend(const Query &at, const KeyRows &keys, const KeyRows *rope
             sum += weight;
             for (int64_t d = 0; d < LATENT; d++) result[d] += narrow * rows[j * width + d];
         }
-        for (int64_t d = 0; d < LATENT; d++) results[head * LATENT + d] = std::fabs(result[d]) <= 1e10f ? result[d] / sum : 0;
+        for (int64_t d = 0; d < LATENT; d++)
+            results[head * LATENT + d] = std::fabs(result[d]) <= 1e10f ? result[d] / sum : 0;
         maxima[head] = top, sums[head] = sum;
     }
     out.at(at.token).set(results);
@@ -115,9 +118,11 @@ Shape shared_operands(Operator &op, Source source, const AttentionCall &call, At
     EXPECT(is_half(a.query.type), "query must be float16 or bfloat16");
     EXPECT(call.sparse_block_size == 1, "the emulator has only sparseBlockSize 1");
     EXPECT(call.sparse_mode == 0 || a.causal, "sparseMode must be 0 or 3");
-    EXPECT(call.pre_tokens == INT64_MAX && call.next_tokens == INT64_MAX, "preTokens and nextTokens must be INT64_MAX");
+    EXPECT(call.pre_tokens == INT64_MAX && call.next_tokens == INT64_MAX,
+           "preTokens and nextTokens must be INT64_MAX");
     EXPECT(call.attention_mode == 2, "attentionMode must be 2");
-    EXPECT(source != BUILT_IN || !a.requests.table || !call.return_lse, "returnSoftmaxLse is not supported with PA_BSND");
+    EXPECT(source != BUILT_IN || !a.requests.table || !call.return_lse,
+           "returnSoftmaxLse is not supported with PA_BSND");
     a.indices.expect(I32, {tokens, 1, a.indices.dim(2)});
     a.out = op.output("attentionOut", call.out);
     a.out.expect(a.query.type, {tokens, a.heads, LATENT});
@@ -139,7 +144,8 @@ void attention(Operator &op, Source source, const AttentionCall &call, Handle qu
     a.query_rope = op.optional("queryRope", query_rope);
     a.key_rope = op.optional("keyRope", key_rope);
     a.rope_dim = source == PACKAGE_035 && !a.query_rope && !a.key_rope ? 0 : 64;
-    EXPECT((a.heads >= 1 && a.heads <= 64) || a.heads == 128, "%ld heads, but only 1 to 64 and 128 are allowed", a.heads);
+    EXPECT((a.heads >= 1 && a.heads <= 64) || a.heads == 128,
+           "%ld heads, but only 1 to 64 and 128 are allowed", a.heads);
     a.query.expect(a.query.type, {a.requests.tokens, a.heads, LATENT});
     expect_cache(a.key, a.query.type, pages, {1, LATENT});
     if (a.rope_dim) {
@@ -148,9 +154,10 @@ void attention(Operator &op, Source source, const AttentionCall &call, Handle qu
     }
     op.workspace = 77479936 + std::min<int64_t>(a.heads * a.requests.tokens, 512) * 53760;
     op.run = [a] { a.run(); };
-    op.record(label(source), format("f:%.9g i:%ld s:%s s:%s i:%ld i:%ld i:%ld i:%ld b:%d", call.scale,
-                                    call.sparse_block_size, call.query_layout, call.key_layout, call.sparse_mode,
-                                    call.pre_tokens, call.next_tokens, call.attention_mode, call.return_lse));
+    op.record(label(source),
+              format("f:%.9g i:%ld s:%s s:%s i:%ld i:%ld i:%ld i:%ld b:%d", call.scale,
+                     call.sparse_block_size, call.query_layout, call.key_layout, call.sparse_mode,
+                     call.pre_tokens, call.next_tokens, call.attention_mode, call.return_lse));
 }
 
 void packed_attention(Operator &op, Source source, const AttentionCall &call, const PackedKeys &packed) {
@@ -160,8 +167,10 @@ void packed_attention(Operator &op, Source source, const AttentionCall &call, co
            "the scales are in the cache rows, so their tensors must be null");
     Shape pages = shared_operands(op, source, call, a);
     EXPECT(packed.key_quant_mode == 2 && packed.value_quant_mode == 2, "both quant modes must be 2");
-    EXPECT(packed.scale_repo_mode == 1 && packed.tile_size == GROUP, "scaleRepoMode must be 1 and tileSize 128");
-    EXPECT(a.rope_dim == 64 || (a.rope_dim == 0 && source == PACKAGE_035), "ropeHeadDim %ld is not allowed", a.rope_dim);
+    EXPECT(packed.scale_repo_mode == 1 && packed.tile_size == GROUP,
+           "scaleRepoMode must be 1 and tileSize 128");
+    EXPECT(a.rope_dim == 64 || (a.rope_dim == 0 && source == PACKAGE_035), "ropeHeadDim %ld is not allowed",
+           a.rope_dim);
     EXPECT(a.heads >= 1 && a.heads <= 128 && (source == PACKAGE_035 || !(a.heads & (a.heads - 1))),
            "%ld heads are not allowed", a.heads);
     a.query.expect(a.query.type, {a.requests.tokens, a.heads, LATENT + a.rope_dim});
@@ -171,10 +180,11 @@ void packed_attention(Operator &op, Source source, const AttentionCall &call, co
     op.workspace = 120709120 + (source == PACKAGE_035 && slots <= 32768 ? slots * 1152 : 0);
     op.run = [a] { a.run(); };
     op.record(label(source),
-              format("f:%.9g i:%ld i:%ld i:%ld s:%s s:%s i:%ld i:%ld i:%ld i:%ld i:%ld i:%ld i:%ld b:%d", call.scale,
-                     packed.key_quant_mode, packed.value_quant_mode, call.sparse_block_size, call.query_layout,
-                     call.key_layout, call.sparse_mode, call.pre_tokens, call.next_tokens, call.attention_mode,
-                     packed.scale_repo_mode, packed.tile_size, packed.rope_dim, call.return_lse));
+              format("f:%.9g i:%ld i:%ld i:%ld s:%s s:%s i:%ld i:%ld i:%ld i:%ld i:%ld i:%ld i:%ld b:%d",
+                     call.scale, packed.key_quant_mode, packed.value_quant_mode, call.sparse_block_size,
+                     call.query_layout, call.key_layout, call.sparse_mode, call.pre_tokens, call.next_tokens,
+                     call.attention_mode, packed.scale_repo_mode, packed.tile_size, packed.rope_dim,
+                     call.return_lse));
 }
 
 } // namespace emu

@@ -17,7 +17,8 @@ struct Indexer {
 
     Shape check(const char *query_layout, const char *key_layout, const char *paged, int64_t mode);
     int64_t limit(const Query &at) const;
-    std::vector<float> score(const Query &at, int64_t limit, const KeyRows &keys, const KeyRows &scales) const;
+    std::vector<float> score(const Query &at, int64_t limit, const KeyRows &keys,
+                             const KeyRows &scales) const;
     void run() const;
 };
 
@@ -40,11 +41,13 @@ Shape Indexer::check(const char *query_layout, const char *key_layout, const cha
 int64_t Indexer::limit(const Query &at) const {
     if (visible) return visible.at(at.token).integers()[0];
     if (!global_lens || !causal) return at.keys - (causal ? at.later : 0);
-    int64_t seen = std::max<int64_t>(global_lens.at(at.request).integers()[0] - at.later, 0), round = shards * interleave;
+    int64_t seen = std::max<int64_t>(global_lens.at(at.request).integers()[0] - at.later, 0),
+            round = shards * interleave;
     return seen / round * interleave + std::clamp<int64_t>(seen % round - shard * interleave, 0, interleave);
 }
 
-std::vector<float> Indexer::score(const Query &at, int64_t limit, const KeyRows &keys, const KeyRows &scales) const {
+std::vector<float> Indexer::score(const Query &at, int64_t limit, const KeyRows &keys,
+                                  const KeyRows &scales) const {
     std::vector<float> q = query.at(at.token).floats(), w = weights.at(at.token).floats(), scores(limit);
     if (query_scale) {
         std::vector<float> factors = query_scale.at(at.token).floats();
@@ -72,7 +75,8 @@ void Indexer::run() const {
         ASSUME(seen <= at.keys, "query %ld sees %ld keys, but its request has %ld", at.token, seen, at.keys);
         count("scored_pairs", query.device, seen);
         std::vector<float> scores = score(at, seen, keys, scales);
-        // Only V2's f32 form promises the lower position on a tie. The others' order depends on the query count.
+        // Only V2's f32 form promises the lower position on a tie. The others' order depends on the query
+        // count.
         auto rank = [&](int64_t position) {
             uint32_t tie = visible ? ~position : at.queries <= 4 ? position : position * 2654435761u;
             return std::pair(std::isnan(scores[position]) ? INFINITY : scores[position], tie);
@@ -94,7 +98,8 @@ Indexer first_generation(Operator &op, const IndexerCall &call, const Handle *sc
     x.query = op.input("query", call.query);
     x.key = op.input("key", call.key);
     x.weights = op.input("weights", call.weights);
-    if (scales) x.query_scale = op.input("queryScale", scales[0]), x.key_scale = op.input("keyScale", scales[1]);
+    if (scales)
+        x.query_scale = op.input("queryScale", scales[0]), x.key_scale = op.input("keyScale", scales[1]);
     x.requests.query_lens = op.optional("actualSeqLengthsQuery", call.query_lens);
     x.requests.key_lens = op.optional("actualSeqLengthsKey", call.key_lens);
     x.requests.table = op.optional("blockTable", call.table);
@@ -119,8 +124,8 @@ void check_split(const WorkSplit &split) {
 
 // Stands for the work split: the indexer refuses metadata that was made from other lengths or settings.
 std::vector<int64_t> fingerprint(const WorkSplit &split, int64_t heads, const std::vector<Tensor> &lengths) {
-    std::vector<int64_t> words = {heads,         split.topk,   split.mask_mode, split.sharded,
-                                  split.shards,  split.shard,  split.interleave};
+    std::vector<int64_t> words = {heads,        split.topk,  split.mask_mode, split.sharded,
+                                  split.shards, split.shard, split.interleave};
     for (const Tensor &tensor : lengths) {
         uint32_t hash = 0;
         if (tensor)
@@ -136,8 +141,8 @@ void expect_padded_cache(const Tensor &cache, int type, const Shape &shape, int6
     cache.expect(type, shape);
     Tensor block = cache.at(0);
     EXPECT(stride == 0 || stride >= block.elements(), "the stride of %s is smaller than a block", cache.name);
-    REQUIRE(block.dense() && (shape[0] == 1 || cache.strides[0] == (stride ? stride : block.elements())), BAD_ARGUMENT,
-            "%s does not have the strides that the kernel will assume", cache.name);
+    REQUIRE(block.dense() && (shape[0] == 1 || cache.strides[0] == (stride ? stride : block.elements())),
+            BAD_ARGUMENT, "%s does not have the strides that the kernel will assume", cache.name);
 }
 
 } // namespace
@@ -146,12 +151,14 @@ void indexer(Operator &op, Source source, const IndexerCall &call, int64_t pre_t
              bool return_values, Handle values) {
     Indexer x = first_generation(op, call, nullptr);
     EXPECT(pre_tokens == INT64_MAX && next_tokens == INT64_MAX, "preTokens and nextTokens must be INT64_MAX");
-    EXPECT(source != BUILT_IN || !x.requests.table || !return_values, "returnValues is not supported with PA_BSND");
+    EXPECT(source != BUILT_IN || !x.requests.table || !return_values,
+           "returnValues is not supported with PA_BSND");
     x.values = op.output("sparseValues", values);
     x.values.expect(x.query.type, return_values ? x.indices.shape : Shape{0});
     op.run = [x] { x.run(); };
-    op.record(label(source), format("s:%s s:%s i:%ld i:%ld i:%ld i:%ld b:%d", call.query_layout, call.key_layout,
-                                    call.topk, call.sparse_mode, pre_tokens, next_tokens, return_values));
+    op.record(label(source),
+              format("s:%s s:%s i:%ld i:%ld i:%ld i:%ld b:%d", call.query_layout, call.key_layout, call.topk,
+                     call.sparse_mode, pre_tokens, next_tokens, return_values));
 }
 
 void int8_indexer(Operator &op, Source source, const IndexerCall &call, Handle query_scale, Handle key_scale,
@@ -182,7 +189,8 @@ void indexer_v2(Operator &op, const WorkSplit &split, const IndexerV2Call &call)
     x.requests.table = op.optional("blockTable", call.table);
     x.visible = op.optional("indexOffset", call.visible);
     Tensor metadata = op.input("metadata", call.metadata);
-    EXPECT(!op.optional("candidateIndex", call.candidates) && call.candidate_mode == 3, "the emulator has no candidates");
+    EXPECT(!op.optional("candidateIndex", call.candidates) && call.candidate_mode == 3,
+           "the emulator has no candidates");
     op.optional("candidateLength", split.candidate_lens);
     Tensor global_lens = op.optional("globalSeqLensK", split.global_lens);
     x.indices = op.output("sparseIndices", call.indices);
@@ -206,7 +214,8 @@ void indexer_v2(Operator &op, const WorkSplit &split, const IndexerV2Call &call)
     if (split.sharded) {
         EXPECT(call.return_value == 1, "enableDcp needs returnValue 1");
         global_lens.expect(I32, {x.requests.size()});
-        x.global_lens = global_lens, x.shards = split.shards, x.shard = split.shard, x.interleave = split.interleave;
+        x.global_lens = global_lens, x.shards = split.shards, x.shard = split.shard,
+        x.interleave = split.interleave;
     }
     op.workspace = 121004032;
     op.run = [=] {
@@ -215,12 +224,14 @@ void indexer_v2(Operator &op, const WorkSplit &split, const IndexerV2Call &call)
                "the metadata was not made from these lengths and settings");
         x.run();
     };
-    op.record(label(PACKAGE_035),
-              format("i:%ld i:%ld i:%ld s:%s s:%s i:%ld i:%ld i:%ld i:%ld i:%ld i:%ld i:%ld i:%ld b:%d i:%ld i:%ld i:%ld",
-                     split.topk, split.quant_mode, split.max_query_len, split.query_layout, split.key_layout,
-                     split.mask_mode, split.compression, call.return_value, call.candidate_mode, call.candidate_topk,
-                     call.candidate_block_size, call.key_stride, call.key_scale_stride, split.sharded, split.shards,
-                     split.shard, split.interleave));
+    op.record(
+        label(PACKAGE_035),
+        format(
+            "i:%ld i:%ld i:%ld s:%s s:%s i:%ld i:%ld i:%ld i:%ld i:%ld i:%ld i:%ld i:%ld b:%d i:%ld i:%ld i:%ld",
+            split.topk, split.quant_mode, split.max_query_len, split.query_layout, split.key_layout,
+            split.mask_mode, split.compression, call.return_value, call.candidate_mode, call.candidate_topk,
+            call.candidate_block_size, call.key_stride, call.key_scale_stride, split.sharded, split.shards,
+            split.shard, split.interleave));
 }
 
 void indexer_v2_metadata(Operator &op, const WorkSplit &split, int64_t query_heads, int64_t key_heads,
@@ -228,7 +239,8 @@ void indexer_v2_metadata(Operator &op, const WorkSplit &split, int64_t query_hea
     check_split(split);
     EXPECT(named(split.query_layout, "TND"), "the emulator has only the query layout TND");
     EXPECT(key_heads == 1 && width == INDEX_WIDTH, "there must be one key head of width 128");
-    std::vector<Tensor> lengths = {op.input("cuSeqLensQ", split.cum_query_lens), op.input("usedK", split.used_keys),
+    std::vector<Tensor> lengths = {op.input("cuSeqLensQ", split.cum_query_lens),
+                                   op.input("usedK", split.used_keys),
                                    op.optional("globalSeqLensK", split.global_lens)};
     lengths[0].expect(I32, {batch + 1});
     lengths[1].expect(I32, {batch});

@@ -13,9 +13,14 @@ enum Type { F32 = 0, F16 = 1, I8 = 2, I32 = 3, U8 = 4, I16 = 6, I64 = 9, BOOL = 
 // 0 for a type that the emulator lacks.
 inline int64_t size_of(int type) {
     switch (type) {
-    case I8: case U8: case BOOL: return 1;
-    case F16: case BF16: case I16: return 2;
-    case F32: case I32: return 4;
+    case I8:
+    case U8:
+    case BOOL: return 1;
+    case F16:
+    case BF16:
+    case I16: return 2;
+    case F32:
+    case I32: return 4;
     case I64: return 8;
     default: return 0;
     }
@@ -76,7 +81,9 @@ template <class T> T load(int type, const void *bytes) {
 }
 
 inline int64_t truncated(int64_t value) { return value; }
-inline int64_t truncated(double value) { return std::isnan(value) ? 0 : std::fmax(-9e18, std::fmin(9e18, value)); }
+inline int64_t truncated(double value) {
+    return std::isnan(value) ? 0 : std::fmax(-9e18, std::fmin(9e18, value));
+}
 
 template <class T> void store(int type, void *bytes, T value) {
     switch (type) {
@@ -94,7 +101,10 @@ template <class T> void store(int type, void *bytes, T value) {
 // Makes one element plainly wrong, yet not so wild that it would fault as an index.
 inline void spoil(int type, void *bytes) {
     float value = load<float>(type, bytes);
-    store(type, bytes, is_float(type) ? (std::fabs(value) < 1e4f ? 8 + std::fabs(value) * 2 : 0) : value > 0 ? value - 1 : value + 1);
+    store(type, bytes,
+          is_float(type) ? (std::fabs(value) < 1e4f ? 8 + std::fabs(value) * 2 : 0)
+          : value > 0    ? value - 1
+                         : value + 1);
 }
 
 } // namespace emu

@@ -11,7 +11,8 @@ bool same_view(const Tensor &a, const Tensor &b) {
     return a.address == b.address && a.type == b.type && a.shape == b.shape && a.strides == b.strides;
 }
 
-// Whether two dense tensors share a byte. Strided ones may interleave, so only their first elements are compared.
+// Whether two dense tensors share a byte. Strided ones may interleave, so only their first elements are
+// compared.
 bool overlap(const Tensor &a, const Tensor &b) {
     if (!a || !b || !a.elements() || !b.elements()) return false;
     if (!a.dense() || !b.dense()) return a.address == b.address;
@@ -42,7 +43,8 @@ Tensor Operator::input(const char *what, const void *handle) {
 Tensor Operator::output(const char *what, const void *handle) {
     Tensor tensor = input(what, handle);
     for (size_t axis = 0; axis < tensor.shape.size(); axis++)
-        REQUIRE(tensor.shape[axis] <= 1 || tensor.strides[axis] > 0 || !tensor.elements(), BAD_ARGUMENT, "the output %s is broadcast", what);
+        REQUIRE(tensor.shape[axis] <= 1 || tensor.strides[axis] > 0 || !tensor.elements(), BAD_ARGUMENT,
+                "the output %s is broadcast", what);
     operands.back().written = true;
     return tensor;
 }
@@ -62,7 +64,8 @@ std::vector<Tensor> Operator::list(const char *what, const void *handle) {
 void Operator::check_overlap() const {
     for (const Operand &a : operands)
         for (const Operand &b : operands)
-            REQUIRE(&a == &b || !a.written || !overlap(a.tensor, b.tensor) || (in_place_allowed && same_view(a.tensor, b.tensor)),
+            REQUIRE(&a == &b || !a.written || !overlap(a.tensor, b.tensor) ||
+                        (in_place_allowed && same_view(a.tensor, b.tensor)),
                     BAD_ARGUMENT, "the output %s overlaps %s", a.tensor.name, b.tensor.name);
 }
 
@@ -72,7 +75,9 @@ void Operator::record(const char *source, const std::string &attributes) const {
     for (bool written : {false, true}) {
         for (const Operand &operand : operands)
             if (operand.written == written)
-                line += operand.tensor ? format(" %d:%s", operand.tensor.type, text(operand.tensor.shape).c_str()) : " -";
+                line += operand.tensor
+                            ? format(" %d:%s", operand.tensor.type, text(operand.tensor.shape).c_str())
+                            : " -";
         line += " /";
     }
     line += " " + attributes + "\n";
@@ -83,7 +88,8 @@ void Operator::record(const char *source, const std::string &attributes) const {
     REQUIRE(written, OPERATOR_RUNTIME, "cannot record to %s", path.c_str());
 }
 
-int first_phase(const char *name, uint64_t *workspace, void *executor, const std::function<void(Operator &)> &prepare) {
+int first_phase(const char *name, uint64_t *workspace, void *executor,
+                const std::function<void(Operator &)> &prepare) {
     return call((name + std::string("GetWorkspaceSize")).c_str(), TILING_REFUSED, [&] {
         REQUIRE(workspace && executor, NULL_ARGUMENT, "workspaceSize or executor is null");
         auto op = std::make_shared<Operator>();
@@ -92,7 +98,8 @@ int first_phase(const char *name, uint64_t *workspace, void *executor, const std
         op->check_overlap();
         // A strided operand goes through a dense copy.
         for (auto &operand : op->operands)
-            if (!operand.tensor.dense()) op->workspace += (operand.tensor.elements() * size_of(operand.tensor.type) / 512 + 1) * 512;
+            if (!operand.tensor.dense())
+                op->workspace += (operand.tensor.elements() * size_of(operand.tensor.type) / 512 + 1) * 512;
         *workspace = op->workspace;
         poke(executor, new_handle(op));
     });
@@ -104,15 +111,25 @@ int second_phase(const char *name, void *workspace, uint64_t bytes, void *execut
         drop_handle(Operator::kind, executor);
         if (failing_on_demand()) return;
         REQUIRE(op->name == name, BAD_ARGUMENT, "the executor is of %s", op->name.c_str());
-        REQUIRE(stream_device(stream) == op->device, BAD_ARGUMENT, "the executor is of device %d", op->device);
-        REQUIRE(bytes >= op->workspace, BAD_ARGUMENT, "the workspace has %lu bytes, but needs %lu", bytes, op->workspace);
-        REQUIRE(!op->workspace || uintptr_t(workspace) % 32 == 0, BAD_ARGUMENT, "the workspace is not aligned");
-        Tensor scratch{"the workspace", true, I8, op->device, {int64_t(op->workspace)}, {1}, static_cast<char *>(workspace)};
+        REQUIRE(stream_device(stream) == op->device, BAD_ARGUMENT, "the executor is of device %d",
+                op->device);
+        REQUIRE(bytes >= op->workspace, BAD_ARGUMENT, "the workspace has %lu bytes, but needs %lu", bytes,
+                op->workspace);
+        REQUIRE(!op->workspace || uintptr_t(workspace) % 32 == 0, BAD_ARGUMENT,
+                "the workspace is not aligned");
+        Tensor scratch{"the workspace",
+                       true,
+                       I8,
+                       op->device,
+                       {int64_t(op->workspace)},
+                       {1},
+                       static_cast<char *>(workspace)};
         check_range(op->device, workspace, op->workspace, scratch.name);
         for (auto [kind, handle] : op->descriptors) find_handle(kind, handle);
         for (auto &operand : op->operands) {
             if (operand.handle) find<Tensor>(operand.handle);
-            REQUIRE(!overlap(operand.tensor, scratch), BAD_ARGUMENT, "%s lies in the workspace", operand.tensor.name);
+            REQUIRE(!overlap(operand.tensor, scratch), BAD_ARGUMENT, "%s lies in the workspace",
+                    operand.tensor.name);
         }
         launch(stream, name, [op, scratch] {
             check_range(op->device, scratch.address, op->workspace, scratch.name);
@@ -122,7 +139,8 @@ int second_phase(const char *name, void *workspace, uint64_t bytes, void *execut
             for (auto &[handle, tensor, written] : op->operands) {
                 if (!written || !tensor || !sabotaged(op->name)) continue;
                 std::vector<char> values = tensor.bytes();
-                for (size_t at = 0; at < values.size(); at += size_of(tensor.type)) spoil(tensor.type, &values[at]);
+                for (size_t at = 0; at < values.size(); at += size_of(tensor.type))
+                    spoil(tensor.type, &values[at]);
                 tensor.set_bytes(values.data());
             }
         });
@@ -133,17 +151,29 @@ int second_phase(const char *name, void *workspace, uint64_t bytes, void *execut
 
 using namespace emu;
 
-EXPORT(aclTensor *, aclCreateTensor)(const int64_t *shape, uint64_t axes, aclDataType type, const int64_t *strides, int64_t offset,
-                                     aclFormat layout, const int64_t *storage, uint64_t storage_axes, void *data) {
+EXPORT(aclTensor *, aclCreateTensor)(const int64_t *shape, uint64_t axes, aclDataType type,
+                                     const int64_t *strides, int64_t offset, aclFormat layout,
+                                     const int64_t *storage, uint64_t storage_axes, void *data) {
     return create<aclTensor>("aclCreateTensor", [&] {
-        REQUIRE(axes <= 8 && (!axes || (shape && strides)) && (!storage_axes || storage), BAD_ARGUMENT, "the shape is null or has over 8 axes");
-        REQUIRE(size_of(type) && layout == ACL_FORMAT_ND, BAD_ARGUMENT, "unknown dtype %d or format %d", type, layout);
+        REQUIRE(axes <= 8 && (!axes || (shape && strides)) && (!storage_axes || storage), BAD_ARGUMENT,
+                "the shape is null or has over 8 axes");
+        REQUIRE(size_of(type) && layout == ACL_FORMAT_ND, BAD_ARGUMENT, "unknown dtype %d or format %d", type,
+                layout);
         REQUIRE(uintptr_t(data) % 32 == 0, BAD_ARGUMENT, "the data at %p is not aligned to 32 bytes", data);
-        Tensor tensor{"", true, type, -1, {shape, shape + axes}, {strides, strides + axes}, static_cast<char *>(data) + offset * size_of(type)};
+        Tensor tensor{"",
+                      true,
+                      type,
+                      -1,
+                      {shape, shape + axes},
+                      {strides, strides + axes},
+                      static_cast<char *>(data) + offset * size_of(type)};
         for (size_t axis = 0; axis < axes; axis++)
-            REQUIRE(shape[axis] >= 0 && strides[axis] >= 0 && offset >= 0, BAD_ARGUMENT, "a size, a stride or the offset is negative");
-        REQUIRE(!tensor.elements() || offset + tensor.extent() / size_of(type) <= product({storage, storage + storage_axes}),
-                BAD_ARGUMENT, "the view [%s] at offset %ld runs past its storage", text(tensor.shape).c_str(), offset);
+            REQUIRE(shape[axis] >= 0 && strides[axis] >= 0 && offset >= 0, BAD_ARGUMENT,
+                    "a size, a stride or the offset is negative");
+        REQUIRE(!tensor.elements() ||
+                    offset + tensor.extent() / size_of(type) <= product({storage, storage + storage_axes}),
+                BAD_ARGUMENT, "the view [%s] at offset %ld runs past its storage", text(tensor.shape).c_str(),
+                offset);
         return new_handle(std::make_shared<Tensor>(tensor));
     });
 }

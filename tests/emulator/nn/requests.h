@@ -66,8 +66,8 @@ struct Requests {
         for (int64_t request = 0, start = 0; request < size(); request++) {
             int64_t end = ends[request + leading_zero];
             int64_t keys = lens[request] - (!table && request ? lens[request - 1] : 0);
-            ASSUME(start <= end && end <= tokens, "%s[%ld] = %ld, after %ld and with %ld queries", query_lens.name,
-                   request, end, start, tokens);
+            ASSUME(start <= end && end <= tokens, "%s[%ld] = %ld, after %ld and with %ld queries",
+                   query_lens.name, request, end, start, tokens);
             ASSUME(keys >= 0 && (!table || keys <= table.dim(1) * block_size),
                    "request %ld has %ld keys, which its block table cannot hold", request, keys);
             for (int64_t token = start; token < end; token++)
@@ -88,9 +88,10 @@ class KeyRows {
     const char *find(int64_t request, int64_t position) const {
         int64_t outer = block_size ? places[request * columns + position / block_size]
                                    : position + (request ? places[request - 1] : 0);
-        ASSUME(outer >= 0 && outer < cache.dim(0), "position %ld of request %ld is at %ld, outside %s [%s]", position,
-               request, outer, cache.name, text(cache.shape).c_str());
-        int64_t offset = outer * cache.strides[0] + (block_size ? position % block_size * cache.strides[1] : 0);
+        ASSUME(outer >= 0 && outer < cache.dim(0), "position %ld of request %ld is at %ld, outside %s [%s]",
+               position, request, outer, cache.name, text(cache.shape).c_str());
+        int64_t offset =
+            outer * cache.strides[0] + (block_size ? position % block_size * cache.strides[1] : 0);
         int64_t size = size_of(cache.type);
         return resolve(cache.device, cache.address + offset * size, cache.shape.back() * size, cache.name);
     }

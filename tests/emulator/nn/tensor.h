@@ -37,7 +37,8 @@ struct Tensor {
     // Element `index` of axis 0.
     Tensor at(int64_t index) const;
 
-    // The rest reads or writes device memory, so it is for queued work only. Elements come in row-major order.
+    // The rest reads or writes device memory, so it is for queued work only. Elements come in row-major
+    // order.
     std::vector<char> bytes() const;
     void set_bytes(const char *source) const;
     std::vector<float> floats() const;
@@ -70,7 +71,8 @@ class Operator {
     Tensor input(const char *what, const void *handle);
     Tensor optional(const char *what, const void *handle);
     Tensor output(const char *what, const void *handle);
-    // Refuses outputs that share memory with another operand, unless the two are the same view and that is allowed.
+    // Refuses outputs that share memory with another operand, unless the two are the same view and that is
+    // allowed.
     void check_overlap() const;
     bool in_place_allowed = false;
 
@@ -90,13 +92,14 @@ class Operator {
 };
 
 // `prepare` checks the arguments and sets `run`.
-int first_phase(const char *name, uint64_t *workspace, void *executor, const std::function<void(Operator &)> &prepare);
+int first_phase(const char *name, uint64_t *workspace, void *executor,
+                const std::function<void(Operator &)> &prepare);
 int second_phase(const char *name, void *workspace, uint64_t bytes, void *executor, void *stream);
 
 } // namespace emu
 
-// Defines both phases of the operator `name`, whose first has the type `declared`. The lambda that prepares it
-// follows, and then END_OPERATOR.
+// Defines both phases of the operator `name`, whose first has the type `declared`. The lambda that prepares
+// it follows, and then END_OPERATOR.
 #define OPERATOR_AS(name, declared, ...)                                                                    \
     extern "C" aclnnLaunch_fn name;                                                                         \
     extern "C" declared name##GetWorkspaceSize;                                                             \
@@ -106,4 +109,5 @@ int second_phase(const char *name, void *workspace, uint64_t bytes, void *execut
     extern "C" int32_t name##GetWorkspaceSize(__VA_ARGS__, uint64_t *bytes, aclOpExecutor **executor) {     \
         return emu::first_phase(#name, bytes, executor, [&](emu::Operator &op)
 #define OPERATOR(name, ...) OPERATOR_AS(name, name##GetWorkspaceSize_fn, __VA_ARGS__)
-#define END_OPERATOR ); }
+#define END_OPERATOR ); \
+    }

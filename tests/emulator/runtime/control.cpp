@@ -136,7 +136,9 @@ bool sabotaged(const std::string &name) {
     return !wanted.empty() && name.find(wanted) != std::string::npos;
 }
 
-void count(const char *counter, int device, uint64_t amount) { control.counters[{counter, device}] += amount; }
+void count(const char *counter, int device, uint64_t amount) {
+    control.counters[{counter, device}] += amount;
+}
 
 void *new_handle(const char *kind, std::shared_ptr<void> object) {
     void *handle = reinterpret_cast<void *>((uintptr_t(1) << 53) + 64 * ++control.last_handle);

@@ -60,7 +60,8 @@ EXPORT(aclError, aclrtGetDevice)(int32_t *device) {
 EXPORT(aclError, aclrtGetDeviceInfo)(uint32_t device, aclrtDevAttr attribute, int64_t *value) {
     return call("aclrtGetDeviceInfo", RUNTIME_INTERNAL, [&] {
         expect_device(device);
-        REQUIRE(attribute == ACL_DEV_ATTR_VECTOR_CORE_NUM, INVALID_PARAMETER, "unknown attribute %d", attribute);
+        REQUIRE(attribute == ACL_DEV_ATTR_VECTOR_CORE_NUM, INVALID_PARAMETER, "unknown attribute %d",
+                attribute);
         // Few, to keep the simulator quick, and odd, so that work rarely divides evenly.
         *value = 5;
     });

@@ -19,7 +19,8 @@ struct Allocation {
 
     char *touch(size_t offset, size_t length) {
         if (!host) {
-            void *mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+            void *mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
             REFUSE_UNLESS(mapped != MAP_FAILED, OUT_OF_MEMORY, "the host cannot back %zu bytes", bytes);
             host = static_cast<char *>(mapped);
             touched.resize((bytes + CHUNK - 1) / CHUNK);
@@ -53,12 +54,16 @@ std::pair<std::shared_ptr<Allocation>, size_t> holder(const void *address) {
     return {offset < allocation->bytes ? allocation : nullptr, offset};
 }
 
-std::pair<std::shared_ptr<Allocation>, size_t> locate(int device, const void *address, size_t bytes, const char *what) {
+std::pair<std::shared_ptr<Allocation>, size_t> locate(int device, const void *address, size_t bytes,
+                                                      const char *what) {
     auto [allocation, offset] = holder(address);
-    REQUIRE(allocation && allocation->device != PINNED, INVALID_PARAMETER, "%s at %p is not in live device memory", what, address);
-    REQUIRE(allocation->device == device, INVALID_PARAMETER, "%s is on device %d, not %d", what, allocation->device, device);
-    REQUIRE(bytes <= allocation->bytes - offset, INVALID_PARAMETER, "%s takes %zu bytes from offset %zu of an allocation of %zu",
-            what, bytes, offset, allocation->bytes);
+    REQUIRE(allocation && allocation->device != PINNED, INVALID_PARAMETER,
+            "%s at %p is not in live device memory", what, address);
+    REQUIRE(allocation->device == device, INVALID_PARAMETER, "%s is on device %d, not %d", what,
+            allocation->device, device);
+    REQUIRE(bytes <= allocation->bytes - offset, INVALID_PARAMETER,
+            "%s takes %zu bytes from offset %zu of an allocation of %zu", what, bytes, offset,
+            allocation->bytes);
     return {allocation, offset};
 }
 
@@ -68,7 +73,8 @@ void *allocate(bool pinned, size_t bytes) {
     REQUIRE(bytes > 0, INVALID_PARAMETER, "the size is 0");
     size_t used = 0, capacity = setting("memory_mb", 64 << 10) << 20;
     for (auto &[start, other] : allocations) used += other->device == device ? other->bytes : 0;
-    REFUSE_UNLESS(pinned || bytes <= capacity - std::min(used, capacity), OUT_OF_MEMORY, "device %d has no %zu bytes left", device, bytes);
+    REFUSE_UNLESS(pinned || bytes <= capacity - std::min(used, capacity), OUT_OF_MEMORY,
+                  "device %d has no %zu bytes left", device, bytes);
     auto allocation = std::shared_ptr<Allocation>(new Allocation{pinned ? PINNED : device, bytes});
     uintptr_t address = pinned ? uintptr_t(allocation->touch(0, bytes)) : next_address + 64;
     if (!pinned) next_address += (bytes / 4096 + 2) * 4096;
@@ -91,7 +97,8 @@ void deallocate(bool pinned, void *address) {
 void queue_copy(void *target, const void *source, size_t bytes, aclrtMemcpyKind kind, void *stream) {
     int device = stream_device(stream);
     bool upload = kind == ACL_MEMCPY_HOST_TO_DEVICE, download = kind == ACL_MEMCPY_DEVICE_TO_HOST;
-    REQUIRE(upload || download || kind == ACL_MEMCPY_DEVICE_TO_DEVICE, INVALID_PARAMETER, "unknown kind %d", kind);
+    REQUIRE(upload || download || kind == ACL_MEMCPY_DEVICE_TO_DEVICE, INVALID_PARAMETER, "unknown kind %d",
+            kind);
     if (!download) check_range(device, target, bytes, "the target");
     if (!upload) check_range(device, source, bytes, "the source");
     auto copy = [=] {
@@ -101,7 +108,8 @@ void queue_copy(void *target, const void *source, size_t bytes, aclrtMemcpyKind 
     };
     if (!upload && !download) {
         uintptr_t to = uintptr_t(target), from = uintptr_t(source);
-        REQUIRE(to + bytes <= from || from + bytes <= to, INVALID_PARAMETER, "the source and the target overlap");
+        REQUIRE(to + bytes <= from || from + bytes <= to, INVALID_PARAMETER,
+                "the source and the target overlap");
         return launch(stream, "aclrtMemcpyAsync", copy);
     }
 
@@ -109,13 +117,15 @@ void queue_copy(void *target, const void *source, size_t bytes, aclrtMemcpyKind 
     auto [host, offset] = holder(upload ? source : target);
     REQUIRE(!host || (host->device == PINNED && bytes <= host->bytes - offset), INVALID_PARAMETER,
             "the host side is device memory, or runs past its allocation");
-    REQUIRE(host || !capturing(stream), CAPTURE_VIOLATED, "a captured copy needs memory from aclrtMallocHost");
+    REQUIRE(host || !capturing(stream), CAPTURE_VIOLATED,
+            "a captured copy needs memory from aclrtMallocHost");
     bool pageable = !host;
     enqueue(stream, {"aclrtMemcpyAsync", [=, alive = std::weak_ptr(host)] {
-        REQUIRE(pageable || !alive.expired(), DEVICE_FAULT, "its pinned memory has been freed");
-        if (!setting("dry", 0)) copy();
-        return true;
-    }});
+                         REQUIRE(pageable || !alive.expired(), DEVICE_FAULT,
+                                 "its pinned memory has been freed");
+                         if (!setting("dry", 0)) copy();
+                         return true;
+                     }});
     // With pageable memory the copy is not asynchronous.
     if (pageable) synchronize(stream, -1);
 }
@@ -155,19 +165,22 @@ EXPORT(aclError, aclrtFreeHost)(void *address) {
     return release("aclrtFreeHost", RUNTIME_INTERNAL, [&] { deallocate(true, address); });
 }
 
-EXPORT(aclError, aclrtMemcpyAsync)(void *target, size_t room, const void *source, size_t bytes, aclrtMemcpyKind kind, aclrtStream stream) {
+EXPORT(aclError, aclrtMemcpyAsync)(void *target, size_t room, const void *source, size_t bytes,
+                                   aclrtMemcpyKind kind, aclrtStream stream) {
     return call("aclrtMemcpyAsync", RUNTIME_INTERNAL, [&] {
-        REQUIRE(target && source && bytes > 0 && bytes <= room, INVALID_PARAMETER, "cannot copy %zu bytes from %p into %zu at %p",
-                bytes, source, room, target);
+        REQUIRE(target && source && bytes > 0 && bytes <= room, INVALID_PARAMETER,
+                "cannot copy %zu bytes from %p into %zu at %p", bytes, source, room, target);
         queue_copy(target, source, bytes, kind, stream);
     });
 }
 
-EXPORT(aclError, aclrtMemsetAsync)(void *target, size_t room, int32_t value, size_t bytes, aclrtStream stream) {
+EXPORT(aclError, aclrtMemsetAsync)(void *target, size_t room, int32_t value, size_t bytes,
+                                   aclrtStream stream) {
     return call("aclrtMemsetAsync", RUNTIME_INTERNAL, [&] {
         int device = stream_device(stream);
         REQUIRE(bytes > 0 && bytes <= room, INVALID_PARAMETER, "cannot set %zu bytes of %zu", bytes, room);
         check_range(device, target, bytes, "the target");
-        launch(stream, "aclrtMemsetAsync", [=] { memset(resolve(device, target, bytes, "the target"), value, bytes); });
+        launch(stream, "aclrtMemsetAsync",
+               [=] { memset(resolve(device, target, bytes, "the target"), value, bytes); });
     });
 }

@@ -48,15 +48,21 @@ struct Fault {
 std::string format(const char *pattern, ...) __attribute__((format(printf, 1, 2)));
 
 // A broken rule: an error for the caller, and a line in the final report in case the caller drops the error.
-#define REQUIRE(condition, status, ...) \
-    if (!(condition)) throw emu::Fault { status, emu::format(__VA_ARGS__), true }
+#define REQUIRE(condition, status, ...)            \
+    if (!(condition)) throw emu::Fault {           \
+            status, emu::format(__VA_ARGS__), true \
+        }
 // An error that a correct program may meet.
-#define REFUSE_UNLESS(condition, status, ...) \
-    if (!(condition)) throw emu::Fault { status, emu::format(__VA_ARGS__), false }
+#define REFUSE_UNLESS(condition, status, ...)       \
+    if (!(condition)) throw emu::Fault {            \
+            status, emu::format(__VA_ARGS__), false \
+        }
 
-// Runs an entry point. If a test has asked for this call to fail, it returns `injected` without running `body`.
+// Runs an entry point. If a test has asked for this call to fail, it returns `injected` without running
+// `body`.
 int call(const char *name, int injected, const std::function<void()> &body);
-// The same for a call that consumes a handle: `body` runs even then, so that the failure is not taken for a leak.
+// The same for a call that consumes a handle: `body` runs even then, so that the failure is not taken for a
+// leak.
 int release(const char *name, int injected, const std::function<void()> &body);
 // Tells such a `body` that the call will fail.
 bool failing_on_demand();

@@ -69,7 +69,8 @@ void destroy_stream(void *handle, bool force) {
     auto stream = own_stream(handle);
     drop_handle(Stream::kind, handle);
     REQUIRE(!stream->graph, CAPTURE_VIOLATED, "the stream is still capturing");
-    REQUIRE(force || stream->tasks.empty(), INVALID_PARAMETER, "%s is still queued", stream->tasks.front().name.c_str());
+    REQUIRE(force || stream->tasks.empty(), INVALID_PARAMETER, "%s is still queued",
+            stream->tasks.front().name.c_str());
 }
 
 } // namespace
@@ -91,7 +92,8 @@ void launch(void *stream, const std::string &name, std::function<void()> work) {
 
 bool step_device(int device) {
     bool stepped = false;
-    for_each_stream([&](Stream &stream) { stepped = stepped || (stream.context->device == device && stream.step()); });
+    for_each_stream(
+        [&](Stream &stream) { stepped = stepped || (stream.context->device == device && stream.step()); });
     return stepped;
 }
 
@@ -130,7 +132,8 @@ void synchronize(void *handle, int64_t milliseconds) {
 using namespace emu;
 
 EXPORT(aclError, aclrtCreateStream)(aclrtStream *stream) {
-    return call("aclrtCreateStream", RUNTIME_INTERNAL, [&] { *stream = new_handle(std::make_shared<Stream>(Stream{current_context()})); });
+    return call("aclrtCreateStream", RUNTIME_INTERNAL,
+                [&] { *stream = new_handle(std::make_shared<Stream>(Stream{current_context()})); });
 }
 
 EXPORT(aclError, aclrtDestroyStream)(aclrtStream stream) {
@@ -143,7 +146,8 @@ EXPORT(aclError, aclrtDestroyStreamForce)(aclrtStream stream) {
 
 EXPORT(aclError, aclrtSynchronizeStreamWithTimeout)(aclrtStream stream, int32_t milliseconds) {
     return call("aclrtSynchronizeStreamWithTimeout", DEVICE_FAULT, [&] {
-        REQUIRE(milliseconds == -1 || milliseconds > 0, INVALID_PARAMETER, "the time-out is %d", milliseconds);
+        REQUIRE(milliseconds == -1 || milliseconds > 0, INVALID_PARAMETER, "the time-out is %d",
+                milliseconds);
         synchronize(stream, milliseconds);
     });
 }
@@ -157,13 +161,15 @@ EXPORT(aclError, aclrtCreateEventExWithFlag)(aclrtEvent *event, uint32_t flag) {
 }
 
 EXPORT(aclError, aclrtDestroyEvent)(aclrtEvent event) {
-    return release("aclrtDestroyEvent", RUNTIME_INTERNAL, [&] { current_context(), drop_handle(Event::kind, event); });
+    return release("aclrtDestroyEvent", RUNTIME_INTERNAL,
+                   [&] { current_context(), drop_handle(Event::kind, event); });
 }
 
 EXPORT(aclError, aclrtRecordEvent)(aclrtEvent handle, aclrtStream stream) {
     return call("aclrtRecordEvent", RUNTIME_INTERNAL, [&] {
         auto event = find<Event>(handle);
-        REQUIRE(!capturing(stream), CAPTURE_VIOLATED, "the host cannot query an event that is recorded in a graph");
+        REQUIRE(!capturing(stream), CAPTURE_VIOLATED,
+                "the host cannot query an event that is recorded in a graph");
         auto token = std::make_shared<int>();
         *event = {own_stream(stream), token};
         enqueue(stream, {"aclrtRecordEvent", [token] { return true; }});
@@ -178,7 +184,8 @@ EXPORT(aclError, aclrtQueryEventStatus)(aclrtEvent handle, aclrtEventRecordedSta
         forbid_during_capture();
         auto stream = event->stream.lock();
         while (stream && !event->pending.expired() && stream->step()) {}
-        *status = event->pending.expired() ? ACL_EVENT_RECORDED_STATUS_COMPLETE : ACL_EVENT_RECORDED_STATUS_NOT_READY;
+        *status = event->pending.expired() ? ACL_EVENT_RECORDED_STATUS_COMPLETE
+                                           : ACL_EVENT_RECORDED_STATUS_NOT_READY;
     });
 }
 
@@ -195,7 +202,7 @@ EXPORT(aclError, aclmdlRICaptureGetInfo)(aclrtStream handle, aclmdlRICaptureStat
     return call("aclmdlRICaptureGetInfo", RUNTIME_INTERNAL, [&] {
         void *active = own_stream(handle)->graph;
         if (graph) *graph = active;
-        *status = !active                           ? ACL_MODEL_RI_CAPTURE_STATUS_NONE
+        *status = !active                            ? ACL_MODEL_RI_CAPTURE_STATUS_NONE
                   : find<Graph>(active)->invalidated ? ACL_MODEL_RI_CAPTURE_STATUS_INVALIDATED
                                                      : ACL_MODEL_RI_CAPTURE_STATUS_ACTIVE;
     });
@@ -221,13 +228,15 @@ EXPORT(aclError, aclmdlRIExecuteAsync)(aclmdlRI handle, aclrtStream stream) {
     return call("aclmdlRIExecuteAsync", RUNTIME_INTERNAL, [&] {
         auto graph = find<Graph>(handle);
         REQUIRE(graph->complete && !capturing(stream), CAPTURE_VIOLATED, "a capture is under way");
-        REQUIRE(graph->device == stream_device(stream), INVALID_PARAMETER, "the graph belongs to device %d", graph->device);
+        REQUIRE(graph->device == stream_device(stream), INVALID_PARAMETER, "the graph belongs to device %d",
+                graph->device);
         count("replays", graph->device);
         for (const Task &task : graph->tasks)
             enqueue(stream, {task.name, [task, alive = std::weak_ptr(graph)] {
-                REQUIRE(!alive.expired(), DEVICE_FAULT, "its graph was destroyed while it was queued");
-                return task.run();
-            }});
+                                 REQUIRE(!alive.expired(), DEVICE_FAULT,
+                                         "its graph was destroyed while it was queued");
+                                 return task.run();
+                             }});
     });
 }
 
