@@ -20,6 +20,8 @@ SIZES = {
     "index_n_heads": 16,
     "index_head_dim": 128,
     "index_topk": 32,
+    "rms_norm_eps": 1e-6,
+    "num_nextn_predict_layers": 1,
     "max_position_embeddings": 131072,
     "attn_implementation": "eager",
 }
@@ -28,14 +30,14 @@ SIZES = {
 class Model:
     def __init__(self, config):
         torch.manual_seed(0)
-        self.config = config
+        self.config, self.trace = config, cache(self._trace)
         self.reference = transformers.AutoModel.from_config(config).eval()
         for module in self.reference.modules():
             if isinstance(module, torch.nn.Linear):
                 module.weight.normal_(0, module.in_features**-0.5)
 
-    def trace(self, length, seed):
-        """Runs one random sequence. Returns the attention inputs and outputs, each [layers, length, hidden]."""
+    def _trace(self, length, seed):
+        """The attention inputs and outputs for one random sequence, each [layers, length, hidden]."""
         inputs, outputs = [], []
 
         def record(_module, _args, kwargs, result):

@@ -40,7 +40,14 @@ def write_main_cache(kv, weight, cos, sin, slots, rope_cache, latent_cache, epsi
     scatter_rows(rope_cache.flatten(0, 2), slots, rotate_pairs(rope, cos, sin).flatten(1))
 
 
+def quantize_groups(x, dst_type, row_block_size, col_block_size):
+    groups = x.float().unflatten(-1, (-1, col_block_size))
+    scales = groups.abs().amax(-1) / 127
+    return (groups / scales[..., None]).nan_to_num().round().flatten(-2).to(dst_type), scales
+
+
 def install():
+    torch_npu.npu_dynamic_block_quant = quantize_groups
     torch_npu.npu_interleave_rope = rotate_pairs
     torch_npu.npu_rms_norm = rms_norm
     torch_npu.npu_scatter_nd_update_ = scatter_rows

@@ -61,7 +61,7 @@ class RankFailed(Exception):
 
 
 def run_ranks(work, model, sizes, env=None, **options):
-    """Returns `work(vllm_config)` of every rank. The first failure ends all ranks and raises its traceback."""
+    """Returns `work(vllm_config)` of every rank. The first failure ends all ranks and is raised."""
 
     def main(rank, folder, pipe):
         try:

@@ -1,6 +1,6 @@
 """One rank's model runner, cut down to attention: it drives the real classes in `execute_model`'s order."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -30,6 +30,8 @@ class Chunk:
     computed: int
     scheduled: int
     prompt_len: int
+    rejected: int = 0
+    """Rejected drafts that the host still counts as computed."""
 
     @property
     def positions(self):
@@ -74,8 +76,16 @@ class Runner:
             )
             self.pcp.set_runner_state(config, None, self.buffers)
 
+    @property
+    def native(self):
+        """The plugin's `ascend_sfa.Layer`."""
+        return self.layers[0].impl.sfa_engine.layer
+
+    def caches(self):
+        return [tensor for owners in self.owners for owner in owners.values() for tensor in owner.kv_cache]
+
     def attention_groups(self, builders=None, layers=slice(None)):
-        """The main and the indexer group, with the builders that their backends choose or with those given."""
+        """The main and the indexer group, with the builders given or else those that the backends choose."""
         groups = []
         for kind, owners in enumerate(self.owners):
             names = list(owners)[layers]
@@ -98,9 +108,9 @@ class Runner:
             self.give_blocks(chunk.request, [self.free_blocks.pop() for _ in range(missing)], overwrite=False)
 
     def global_batch(self, chunks, mode=EAGER, padded_tokens=0):
-        """The batch of `NPUModelRunner.prepare_inputs`. Token ids count the tokens, so they survive the split."""
-        slots, computed, scheduled, prompts = np.array(
-            [list(vars(c).values()) for c in chunks], np.int32
+        """The batch of `NPUModelRunner.prepare_inputs`. A token's id is its index in the unsplit batch."""
+        slots, computed, scheduled, prompts, rejected = np.array(
+            [astuple(c) for c in chunks], np.int32
         ).T.copy()
         count, tokens = len(chunks), int(scheduled.sum())
         padded = max(padded_tokens, tokens)
@@ -109,6 +119,7 @@ class Runner:
         lengths = np.pad(scheduled, (0, rows - count), mode="edge")
         starts = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
         seq_lens = np.pad(computed + scheduled, (0, rows - count))
+        host_seq_lens = np.pad(computed + rejected + scheduled, (0, rows - count))
         positions = np.concatenate([np.r_[chunk.positions] for chunk in chunks])
         prefilling = computed < prompts
         one_token_tail = prefilling & (scheduled == 1) & (computed > 0)
@@ -135,10 +146,10 @@ class Runner:
             query_start_loc=staged("query_start_loc", starts, rows + 1),
             query_start_loc_np=starts,
             seq_lens=staged("seq_lens", seq_lens, rows),
-            seq_lens_np=seq_lens,
-            seq_lens_cpu_upper_bound=torch.from_numpy(seq_lens),
+            seq_lens_np=host_seq_lens,
+            seq_lens_cpu_upper_bound=torch.from_numpy(host_seq_lens),
             dcp_local_seq_lens=None,
-            num_computed_tokens_np=computed,
+            num_computed_tokens_np=computed + rejected,
             prefill_len_np=prompts,
             num_computed_prefill_tokens_np=np.minimum(computed, prompts),
             is_prefilling_np=prefilling,
@@ -159,7 +170,7 @@ class Runner:
         )
 
     def prepare_inputs(self, chunks, mode=EAGER, padded_tokens=0):
-        """This rank's batch, block tables and slots. `padded_tokens` is the size of the graph that `mode` runs."""
+        """This rank's batch, block tables and slots. `padded_tokens` is the size of the graph, if any."""
         spread = (
             self.pcp.pcp_world_size if self.pcp and self.pcp.shard_decode_requests and mode == FULL else 1
         )
@@ -195,7 +206,7 @@ class Runner:
         return out
 
     def step(self, chunks, hidden, mode=EAGER, padded_tokens=0, captured=None):
-        """Runs a whole step on the unsplit `hidden`. A replay passes the metadata that its graph `captured`."""
+        """Runs a step on the unsplit `hidden`. A replay passes the metadata that its graph `captured`."""
         self.allocate(chunks)
         inputs = self.prepare_inputs(chunks, mode, padded_tokens)
         metadata = self.metadata(inputs, mode)

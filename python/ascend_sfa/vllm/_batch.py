@@ -1,0 +1,66 @@
+"""Translates the runner's step into the planner's input, from host state alone."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._native import Batch
+
+_Ints = NDArray[np.int32]
+
+
+class HostBlockTables:
+    """A copy of the runner's block ids. It keeps them only on the device, where a read would stall."""
+
+    current: ClassVar["HostBlockTables | None"] = None
+    """The copy of the tables that were written last. A worker has one set at a time."""
+
+    def __init__(self, tables: Any) -> None:
+        self.ids = [np.zeros(table.gpu.shape, np.int32) for table in tables.block_tables]
+        self.counts: _Ints = tables.num_blocks.np
+
+    @classmethod
+    def record(cls, tables: Any, slot: int, new_block_ids: Sequence[Sequence[int]]) -> None:
+        """Follows an `append_block_ids` that has just put these ids at the end of a request's row."""
+        if cls.current is None or cls.current.counts is not tables.num_blocks.np:
+            cls.current = cls(tables)
+        for ids, counts, new in zip(cls.current.ids, cls.current.counts, new_block_ids, strict=True):
+            end = counts[slot]
+            ids[slot, end - len(new) : end] = 0 if tables.redirect_writes_to_null_block else new
+
+
+def planner_batch(requests: Any, cache_group: int, **padding: Any) -> Batch:
+    """The real rows of the runner's input batch `requests`, with `Batch`'s own arguments for `padding`."""
+    # A dummy batch owns no blocks, and a PCP rank without tokens holds one placeholder row.
+    if requests.is_dummy or requests.num_tokens == 0:
+        return Batch([], [], [], [], **padding)
+    tables, count = HostBlockTables.current, requests.num_reqs
+    assert tables is not None, "the runner scheduled a request without giving it blocks"
+    slots = requests.idx_mapping_np[:count]
+    return Batch(
+        requests.num_computed_tokens_np[:count],
+        requests.num_scheduled_tokens[:count],
+        requests.prefill_len_np[:count],
+        tables.ids[cache_group],
+        tables.counts[cache_group, slots],
+        table_rows=slots,
+        **padding,
+    )
+
+
+def runner_rows(requests: Any, segments_by_rank: Sequence[Sequence[Any]]) -> list[_Ints]:
+    """The PCP manager's split of the unsplit batch `requests`: each rank's (request, start_pos, len)."""
+    count = requests.num_reqs
+    token_to_position = requests.num_computed_tokens_np[:count] - requests.query_start_loc_np[:count]
+    ranks = []
+    for segments in segments_by_rank:
+        rows = np.empty((len(segments), 3), np.int32)
+        rows[:, 0] = [segment.global_batch_req_idx for segment in segments]
+        rows[:, 1] = [segment.global_batch_slice.start for segment in segments]
+        rows[:, 2] = [segment.global_batch_slice.stop for segment in segments]
+        rows[:, 2] -= rows[:, 1]
+        rows[:, 1] += token_to_position[rows[:, 0]]
+        ranks.append(rows)
+    return ranks

@@ -1,0 +1,2 @@
+# Starts vllm and vllm-ascend, which must happen before a test module imports either.
+import harness  # noqa: F401
