@@ -7,6 +7,7 @@
 mod client;
 mod library;
 
+use std::net::TcpStream;
 use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, TryRecvError, channel};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -81,7 +82,12 @@ impl MooncakeStore {
     pub fn connect(options: &MooncakeOptions) -> Result<Self> {
         let (api, timeout) = (library::load(options.library.as_deref())?, options.timeout);
         let (action, options) = (format!("connecting to {}", options.master), options.clone());
-        let client = within(timeout, &action, move || Client::connect(api, &options))??;
+        let client = within(timeout, &action, move || {
+            // Mooncake would retry a dead address for over a minute, and then not say why.
+            let unreachable = |error| Error::Store(format!("no Mooncake master at {}: {error}", options.master));
+            TcpStream::connect(&options.master).map_err(unreachable)?;
+            Client::connect(api, &options)
+        })??;
         let (sender, home) = channel();
         sender.send(client).ok();
         Ok(Self { home: Mutex::new(home), timeout })
