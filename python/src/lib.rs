@@ -11,6 +11,7 @@ mod metadata;
 mod model;
 mod operators;
 mod planner;
+mod pool;
 #[allow(unsafe_code)]
 mod tensor;
 mod topology;
@@ -39,6 +40,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(device::set_num_threads, module)?)?;
     module.add_function(wrap_pyfunction!(operators::lightning_indexer, module)?)?;
     module.add_function(wrap_pyfunction!(operators::sparse_attention, module)?)?;
+    module.add_wrapped(pyo3::wrap_pymodule!(pool::_pool))?;
     module.add_function(wrap_pyfunction!(_run_command, module)?)?;
     Ok(())
 }

@@ -1,0 +1,192 @@
+//! `ascend_sfa.pool`.
+
+use ascend_sfa::Error;
+use ascend_sfa::pool::{self, Keys, Part, Presence, Prompt};
+use pyo3::exceptions::PyException;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyInt, PyList, PyString};
+
+use crate::config::LayerConfig;
+use crate::convert::{optional_size, size, type_name};
+use crate::error::{guarded, invalid, require};
+use crate::topology::Topology;
+
+/// The keys of one model on one topology, or for the caches of a `LayerConfig`.
+#[pyclass(module = "ascend_sfa.pool", frozen)]
+struct KeySpace(pool::KeySpace);
+
+#[pymethods]
+impl KeySpace {
+    #[new]
+    #[pyo3(signature = (model, layout, *, format="no_pcp", layers=None, kv_heads=1, max_model_len=None, cache_family=None))]
+    fn new(
+        model: &str,
+        layout: &Bound<'_, PyAny>,
+        format: &str,
+        layers: Option<i64>,
+        kv_heads: i64,
+        max_model_len: Option<i64>,
+        cache_family: Option<&str>,
+    ) -> PyResult<Self> {
+        let (layers, kv_heads) = (optional_size("layers", layers)?, size("kv_heads", kv_heads)?);
+        let max_model_len = optional_size("max_model_len", max_model_len)?;
+        let space = match (layout.cast::<Topology>(), layout.cast::<LayerConfig>()) {
+            (Ok(topology), _) => guarded(|| pool::KeySpace::new(model, topology.get().0))?,
+            (_, Ok(config)) => guarded(|| pool::KeySpace::for_layer(model, &config.get().0))?,
+            _ => {
+                let got = type_name(layout);
+                return Err(invalid(
+                    "layout",
+                    format_args!("expected a Topology or a LayerConfig, got {got}"),
+                ));
+            }
+        };
+        guarded(|| {
+            let space = space.with_format(format.parse()?)?.with_kv_heads(kv_heads)?;
+            let space = layers.into_iter().try_fold(space, pool::KeySpace::layerwise)?;
+            let space = max_model_len.into_iter().try_fold(space, pool::KeySpace::with_max_model_len)?;
+            cache_family.into_iter().try_fold(space, pool::KeySpace::with_family).map(Self)
+        })
+    }
+
+    /// The tokens of one chunk: block size times DCP.
+    #[getter]
+    fn chunk_tokens(&self) -> usize {
+        self.0.chunk_tokens()
+    }
+
+    /// Every key of the prompt, in vllm-ascend's order.
+    fn keys<'py>(&self, prompt_tokens: i64, hashes: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyList>> {
+        let prompt = prompt(prompt_tokens, hashes)?;
+        PyList::new(hashes.py(), guarded(|| self.0.keys(&prompt))?)
+    }
+
+    /// Finds the longest prefix of which every shard exists.
+    ///
+    /// `exists` takes a list of keys and answers 1 for each that is present. If it raises, that is a miss.
+    #[pyo3(signature = (prompt_tokens, hashes, exists, *, local_tokens=0))]
+    fn lookup(
+        &self,
+        prompt_tokens: i64,
+        hashes: &Bound<'_, PyAny>,
+        exists: &Bound<'_, PyAny>,
+        local_tokens: i64,
+    ) -> PyResult<Hit> {
+        require!(exists.is_callable(), "exists", "expected a function, got {}", type_name(exists));
+        let (prompt, local_tokens) = (prompt(prompt_tokens, hashes)?, size("local_tokens", local_tokens)?);
+        let mut interrupt = None;
+        let hit = guarded(|| {
+            self.0.lookup_with(&prompt, local_tokens, |keys| {
+                ask(exists, keys).map_err(|error| {
+                    let cause = Error::Store(error.to_string());
+                    // Ctrl-C is not a fault of the store.
+                    interrupt = Some(error).filter(|error| !error.is_instance_of::<PyException>(exists.py()));
+                    cause
+                })
+            })
+        })?;
+        interrupt.map_or(Ok(Hit(hit)), Err)
+    }
+}
+
+fn prompt(tokens: i64, hashes: &Bound<'_, PyAny>) -> PyResult<Prompt> {
+    let tokens = size("prompt_tokens", tokens)?;
+    let wrong = || invalid("hashes", "expected a list of hex strings, or one of bytes");
+    let items: Vec<Bound<'_, PyAny>> = hashes.extract().map_err(|_| wrong())?;
+    if items.first().is_some_and(|first| first.is_instance_of::<PyBytes>()) {
+        let raw = items.iter().map(|hash| Some(hash.cast::<PyBytes>().ok()?.as_bytes()));
+        let raw = raw.collect::<Option<Vec<_>>>().ok_or_else(wrong)?;
+        guarded(|| Prompt::new(tokens, raw))
+    } else {
+        let hex = items.iter().map(|hash| hash.cast::<PyString>().ok()?.to_str().ok());
+        let hex = hex.collect::<Option<Vec<_>>>().ok_or_else(wrong)?;
+        guarded(|| Prompt::from_hex(tokens, hex))
+    }
+}
+
+fn ask(exists: &Bound<'_, PyAny>, keys: &Keys) -> PyResult<Vec<Presence>> {
+    let reply = exists.call1((PyList::new(exists.py(), keys.iter())?,))?;
+    let one = PyInt::new(exists.py(), 1);
+    let mut answers = Vec::with_capacity(keys.len());
+    // One answer too many is enough to see that the reply is wrong.
+    for code in reply.try_iter()?.take(keys.len() + 1) {
+        let code = code?;
+        answers.push(match code.is(&one) || code.eq(&one)? {
+            true => Presence::Present,
+            false if code.eq(0)? => Presence::Absent,
+            false => Presence::Failed(code.extract()?),
+        });
+    }
+    Ok(answers)
+}
+
+/// The result of a lookup.
+#[pyclass(module = "ascend_sfa.pool", frozen)]
+struct Hit(pool::Hit);
+
+#[pymethods]
+impl Hit {
+    /// The tokens of the leading chunks whose keys all exist.
+    #[getter]
+    fn hit_tokens(&self) -> usize {
+        self.0.tokens
+    }
+
+    /// The tokens that need not be computed, beyond those cached locally.
+    #[getter]
+    fn new_tokens(&self) -> usize {
+        self.0.new_tokens
+    }
+
+    /// What ended the hit, or None if that was the prompt's end or `max_model_len`.
+    #[getter]
+    fn miss(&self) -> Option<Miss> {
+        self.0.miss.as_ref().map(|miss| {
+            let (pp_rank, layer) = match miss.key.part {
+                Part::Stage(stage) => (Some(stage), None),
+                Part::Layer(layer) => (None, Some(layer)),
+            };
+            let (chunk, dcp, head) = (miss.chunk, miss.key.dcp, miss.key.head);
+            Miss {
+                chunk,
+                pp_rank,
+                layer,
+                dcp,
+                head,
+                key: miss.key.to_string(),
+                reason: miss.reason.to_string(),
+            }
+        })
+    }
+
+    fn __repr__(&self) -> String {
+        let miss = self.0.miss.as_ref().map_or_else(|| "None".into(), |miss| format!("<{miss}>"));
+        format!("Hit(hit_tokens={}, new_tokens={}, miss={miss})", self.0.tokens, self.0.new_tokens)
+    }
+}
+
+/// The first key that a lookup lacked. `reason` is `absent`, or starts with `store error`.
+#[pyclass(module = "ascend_sfa.pool", frozen, get_all)]
+struct Miss {
+    chunk: usize,
+    pp_rank: Option<usize>,
+    layer: Option<usize>,
+    dcp: usize,
+    head: usize,
+    key: String,
+    reason: String,
+}
+
+#[pymethods]
+impl Miss {
+    fn __repr__(&self) -> String {
+        format!("Miss(chunk={}, key='{}', reason='{}')", self.chunk, self.key, self.reason)
+    }
+}
+
+/// The classes that `pool.py` exports.
+#[pymodule]
+pub(crate) mod _pool {
+    #[pymodule_export]
+    use super::{Hit, KeySpace, Miss};
+}
