@@ -1,7 +1,7 @@
 """Times a prefix lookup of 1024 chunks at PP2 x DCP8, ours beside vllm-ascend's `lookup_scheduler`.
 
-Both start from the same list of hashes, hand every key to the same Python function as a string, and reduce its
-answers. That function stands for the store, and only returns a list of ones.
+Both start from the same list of hashes, hand every key to the same Python function as a string, and reduce
+its answers. That function stands for the store, and only returns a list of ones.
 """
 
 import argparse
@@ -10,6 +10,8 @@ import json
 import random
 import sys
 import time
+from collections.abc import Callable
+from types import ModuleType
 
 from ascend_sfa import Topology
 from ascend_sfa.pool import KeySpace
@@ -17,30 +19,33 @@ from ascend_sfa.pool import KeySpace
 CHUNKS, SIZES, STAGES, LAYERS = 1024, (8, 1, 8), 2, 61
 ROUNDS = 7
 
+Exists = Callable[[list[str]], list[int]]
+Lookup = Callable[[Exists], int]
 
-def all_present(keys):
+
+def all_present(keys: list[str]) -> list[int]:
     return [1] * len(keys)
 
 
-def seconds(work, repeats):
+def seconds(lookup: Lookup, repeats: int) -> float:
     times = []
     for _ in range(repeats):
         start = time.thread_time()
-        work()
+        lookup(all_present)
         times.append(time.thread_time() - start)
     return min(times)
 
 
-def measure(stock, layers):
+def measure(stock: ModuleType, layers: int | None) -> dict[str, float]:
     space = KeySpace(stock.MODEL, Topology(*SIZES, pp=STAGES), layers=layers)
     tokens, hashes = CHUNKS * space.chunk_tokens, stock.hashes(CHUNKS)
     # A layer's key names no stage, and with two stages upstream would build each key twice. It gets one.
     worker = stock.make_worker(all_present, SIZES, pp=1 if layers else STAGES, layers=layers)
 
-    def ours(exists=all_present):
+    def ours(exists: Exists) -> int:
         return space.lookup(tokens, hashes, exists).hit_tokens
 
-    def peer(exists=all_present):
+    def peer(exists: Exists) -> int:
         worker.m_store.exists = exists
         return stock.stock_lookup(worker, tokens, hashes, use_layerwise=bool(layers))
 
@@ -50,22 +55,22 @@ def measure(stock, layers):
     return {"ours_s": ours_s, "peer_s": peer_s, "speedup": peer_s / ours_s, "keys": keys}
 
 
-def compare(ours, peer, tokens):
-    """Checks that both ask for the same keys and agree on the hit, also with a key missing. Returns the count."""
+def compare(ours: Lookup, peer: Lookup, tokens: int) -> int:
+    """Checks that both ask for the same keys, and agree on the hit if one is lost. Returns their count."""
     asked = {ours: [], peer: []}
     for lookup, keys in asked.items():
         assert lookup(lambda batch, keys=keys: keys.extend(batch) or all_present(batch)) == tokens
     assert sorted(asked[ours]) == sorted(asked[peer])
     lost = random.Random(0).choice(asked[peer])
 
-    def one_lost(batch):
+    def one_lost(batch: list[str]) -> list[int]:
         return [int(key != lost) for key in batch]
 
     assert ours(one_lost) == peer(one_lost) < tokens
     return len(asked[peer])
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench pool", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     as_json = parser.parse_args().json

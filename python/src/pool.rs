@@ -3,6 +3,7 @@
 use ascend_sfa::Error;
 use ascend_sfa::pool::{self, Keys, Part, Presence, Prompt};
 use pyo3::exceptions::PyException;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyInt, PyList, PyString};
 
@@ -107,6 +108,13 @@ fn prompt(tokens: i64, hashes: &Bound<'_, PyAny>) -> PyResult<Prompt> {
 fn ask(exists: &Bound<'_, PyAny>, keys: &Keys) -> PyResult<Vec<Presence>> {
     let reply = exists.call1((PyList::new(exists.py(), keys.iter())?,))?;
     let one = PyInt::new(exists.py(), 1);
+    // Only the last window can have a miss, and Python counts a list faster than its iterator hands it over.
+    if reply.is_exact_instance_of::<PyList>()
+        && reply.len()? == keys.len()
+        && reply.call_method1(intern!(exists.py(), "count"), (&one,))?.eq(keys.len())?
+    {
+        return Ok(vec![Presence::Present; keys.len()]);
+    }
     let mut answers = Vec::with_capacity(keys.len());
     // One answer too many is enough to see that the reply is wrong.
     for code in reply.try_iter()?.take(keys.len() + 1) {

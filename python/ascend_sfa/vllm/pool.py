@@ -61,7 +61,7 @@ def _lookup(worker: Any, token_len: int, block_hashes: Sequence[Any]) -> int | N
 
 
 def _key_space(worker: Any) -> KeySpace | None:
-    """The worker's keys, if its hit is the leading chunks and one chunk has the same keys for it as for us."""
+    """The worker's keys, if it wants the leading chunks and gives a chunk the same keys as we do."""
     if (
         worker.shared_pool is not None
         or worker.cache_coordinator is not None

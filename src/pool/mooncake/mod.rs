@@ -84,7 +84,8 @@ impl MooncakeStore {
         let (action, options) = (format!("connecting to {}", options.master), options.clone());
         let client = within(timeout, &action, move || {
             // Mooncake would retry a dead address for over a minute, and then not say why.
-            let unreachable = |error| Error::Store(format!("no Mooncake master at {}: {error}", options.master));
+            let unreachable =
+                |error| Error::Store(format!("no Mooncake master at {}: {error}", options.master));
             TcpStream::connect(&options.master).map_err(unreachable)?;
             Client::connect(api, &options)
         })??;
