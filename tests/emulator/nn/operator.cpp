@@ -189,7 +189,8 @@ EXPORT(aclScalar *, aclCreateScalar)(void *value, aclDataType type) {
 EXPORT(aclTensorList *, aclCreateTensorList)(const aclTensor *const *tensors, uint64_t size) {
     return create<aclTensorList>("aclCreateTensorList", [&] {
         for (uint64_t at = 0; at < size; at++) find<Tensor>(tensors[at]);
-        return new_handle(std::make_shared<TensorList>(TensorList{{tensors, tensors + size}}));
+        return new_handle(
+            std::make_shared<TensorList>(TensorList{std::vector<const void *>(tensors, tensors + size)}));
     });
 }
 
