@@ -9,6 +9,7 @@ pub mod cli;
 pub mod comm;
 mod device_kernels;
 mod error;
+pub mod layer;
 pub mod memory;
 pub mod plan;
 pub mod pool;

@@ -85,7 +85,7 @@ pub trait Backend: sealed::Sealed + Send {
     fn merge_candidates(&mut self, op: &MergeCandidates<'_>) -> Result<()>;
 
     /// Keeps the non-negative `positions [T,K]` that `shard` owns, as local positions, packed to
-    /// the front of `local [T,K]` in their order and followed by -1.
+    /// the front of `local [T,K]` in their order and followed by -1. With one shard, rows may be copied as they are.
     fn remap(&mut self, local: View<'_>, positions: View<'_>, shard: Shard) -> Result<()>;
 
     /// Sparse attention over selected keys.

@@ -1,8 +1,12 @@
 //! What moves bytes between the ranks of a pipeline stage.
 
 pub mod hccl;
+mod local;
 
 use std::ops::Range;
+
+pub use local::local_ranks;
+pub(crate) use local::{Hub, Local};
 
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, View};

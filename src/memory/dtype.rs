@@ -55,7 +55,12 @@ impl DType {
             bytes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(raw, &value)| *raw = narrow(value));
         }
         match self {
-            Self::Bf16 => each(values, bytes, |value| bf16::from_f32(value).to_ne_bytes()),
+            // The same bits as `bf16::from_f32`, whose branches keep the loop from vectorising.
+            Self::Bf16 => each(values, bytes, |value| {
+                let bits = value.to_bits();
+                let rounded = if value.is_nan() { bits | 0x40_0000 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) };
+                ((rounded as i32 >> 16) as i16).to_ne_bytes()
+            }),
             Self::F16 => each(values, bytes, |value| f16::from_f32(value).to_ne_bytes()),
             Self::F32 => each(values, bytes, f32::to_ne_bytes),
             Self::I32 => each(values, bytes, |value| (value.round_ties_even() as i32).to_ne_bytes()),

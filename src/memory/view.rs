@@ -222,6 +222,16 @@ impl<'a> View<'a> {
         self
     }
 
+    /// The same elements with axis 0 cut into `groups` equal parts, along a new axis 0.
+    pub(crate) fn split_rows(self, groups: usize) -> Self {
+        assert!(self.dim(0).is_multiple_of(groups));
+        let mut view = self.insert_axis(0);
+        let Layout { shape, strides, .. } = &mut view.layout;
+        (shape[0], shape[1]) = (groups, shape[1] / groups);
+        strides[0] = shape[1] * strides[1];
+        view
+    }
+
     /// The same elements without `axis`, which must have size 1.
     pub fn remove_axis(mut self, axis: usize) -> Result<Self> {
         let removable = self.layout.axes > 1 && self.shape().get(axis) == Some(&1);
@@ -363,6 +373,12 @@ impl<'a> HostBytes<'a> {
 
     pub fn dim(&self, axis: usize) -> usize {
         self.layout.shape[axis]
+    }
+
+    /// The bytes from the first element to the end of the last, and each axis's stride in bytes.
+    #[inline]
+    pub fn raw(&self) -> (&'a [u8], [usize; MAX_AXES]) {
+        (self.bytes, self.layout.strides.map(|stride| stride.wrapping_mul(self.dtype().size())))
     }
 
     /// The last-axis row at `index`, if its elements are adjacent.

@@ -2,9 +2,11 @@
 
 mod batch;
 mod config;
+mod cost;
 mod metadata;
 mod model;
 mod planner;
+pub(crate) mod schedule;
 mod split;
 mod step;
 mod tables;
@@ -16,8 +18,11 @@ pub use config::{
     MAX_STEP_REQUESTS, MAX_STEP_TOKENS, MAX_TOPK, MAX_WIDTH, Plane, QuerySplit, Routes, Routing,
 };
 pub(crate) use config::{QUANT_GROUP, packed_row_bytes};
+pub use cost::{Cost, cost, routes};
 pub use metadata::{Metadata, Table};
 pub use model::Model;
 pub use planner::Planner;
+pub use schedule::{RequestRoutes, Route};
 pub use step::Row;
 pub use words::MAX_TABLE_WORDS;
+pub(crate) use words::Span;

@@ -1,0 +1,56 @@
+//! One layer's paged caches on one rank.
+
+use super::Layer;
+use crate::error::{Result, ensure_size};
+use crate::memory::{Buffer, View};
+use crate::plan::Plane;
+
+/// Borrowed caches. Each tensor is `[pages, block_size, width]`.
+#[derive(Clone, Copy, Debug)]
+pub struct Cache<'a> {
+    /// As [`LayerConfig::main_planes`](crate::plan::LayerConfig::main_planes) lists them, with a page for each block id.
+    pub main: &'a [View<'a>],
+    /// As [`LayerConfig::index_planes`](crate::plan::LayerConfig::index_planes) lists them, with
+    /// `dcp / indexer_shards` pages for each block id. Empty in a layer that shares another's top-k.
+    pub index: &'a [View<'a>],
+}
+
+/// Caches in memory of a layer's backend, for hosts that have none of their own.
+#[derive(Debug)]
+pub struct PagedCache {
+    block_size: usize,
+    main_planes: usize,
+    /// Each plane with its pages and memory, the main ones first.
+    planes: Vec<(Plane, usize, Buffer)>,
+}
+
+impl PagedCache {
+    /// Lends the caches to `work`.
+    pub fn with<T>(&self, work: impl FnOnce(&Cache<'_>) -> Result<T>) -> Result<T> {
+        let mut views = [View::of_bytes(&[]); 4];
+        for (view, (plane, pages, memory)) in views.iter_mut().zip(&self.planes) {
+            *view = memory.view(plane.dtype, &[*pages, self.block_size, plane.width])?;
+        }
+        let (main, index) = views[..self.planes.len()].split_at(self.main_planes);
+        work(&Cache { main, index })
+    }
+}
+
+impl Layer {
+    /// Allocates one layer's caches for `blocks` block ids. Their contents are unspecified.
+    pub fn allocate_cache(&mut self, blocks: usize, has_indexer: bool) -> Result<PagedCache> {
+        let (config, indexer) = (self.config, self.config.topology.indexer_sharding());
+        ensure_size("blocks", blocks, (1 << 31) / indexer.block_rows())?;
+        let main = config.main_planes().map(|plane| (plane, blocks));
+        let index = config
+            .index_planes()
+            .filter(|_| has_indexer)
+            .map(|plane| (plane, blocks * indexer.pages_per_block()));
+        let block_size = config.topology.block_size();
+        let allocate = |(plane, pages): (Plane, usize)| {
+            Ok((plane, pages, self.backend.allocate(pages * block_size * plane.row_bytes())?))
+        };
+        let planes = main.chain(index).map(allocate).collect::<Result<_>>()?;
+        Ok(PagedCache { block_size, main_planes: config.main_planes().count(), planes })
+    }
+}
