@@ -6,6 +6,7 @@ mod cann;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+pub mod cluster;
 pub mod comm;
 mod device_kernels;
 mod error;

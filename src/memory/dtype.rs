@@ -58,7 +58,11 @@ impl DType {
             // The same bits as `bf16::from_f32`, whose branches keep the loop from vectorising.
             Self::Bf16 => each(values, bytes, |value| {
                 let bits = value.to_bits();
-                let rounded = if value.is_nan() { bits | 0x40_0000 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) };
+                let rounded = if value.is_nan() {
+                    bits | 0x40_0000
+                } else {
+                    bits.wrapping_add(0x7fff + (bits >> 16 & 1))
+                };
                 ((rounded as i32 >> 16) as i16).to_ne_bytes()
             }),
             Self::F16 => each(values, bytes, |value| f16::from_f32(value).to_ne_bytes()),
