@@ -4,6 +4,7 @@
 //! whose chain holds a bad-input [`Error`] ends the program with status 2, any other with status 1.
 
 mod build_kernels;
+mod doctor;
 mod json;
 mod options;
 mod output;
@@ -45,6 +46,8 @@ enum Command {
     Topology(topology::Args),
     /// Print a prompt's KV pool keys, or find which shard breaks its prefix
     Pool(pool::Args),
+    /// Report the CANN installation, and check each device operation against the reference
+    Doctor(doctor::Args),
     /// Compile the device kernels with the installed CANN
     BuildKernels(build_kernels::Args),
 }
@@ -54,6 +57,7 @@ impl Command {
         match self {
             Self::Plan(args) => plan::run(args, out),
             Self::BuildKernels(args) => build_kernels::run(args, out),
+            Self::Doctor(args) => doctor::run(args, out),
             Self::Pool(args) => pool::run(args, out),
             Self::Topology(args) => topology::run(args, out),
         }

@@ -72,6 +72,41 @@ pub fn kernels() -> PathBuf {
     FOLDER.join("libascend_sfa_kernels.so")
 }
 
+/// Makes a program find the emulator as it would find CANN, and nothing else that this machine may have.
+pub fn install(command: &mut Command, package: Package, with_kernels: bool) -> &mut Command {
+    let kernels = if with_kernels { kernels() } else { "off".into() };
+    command.env("ASCEND_HOME_PATH", home(package)).env("ASCEND_SFA_KERNELS", kernels);
+    command.env_remove("ASCEND_CUSTOM_OPP_PATH").env_remove("ASCEND_OPP_PATH")
+}
+
+/// Where programs leave what the emulator found in them. Dropping it fails the test if that is anything.
+pub struct ExitReports(tempfile::TempDir);
+
+impl ExitReports {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn watch<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        command.env("CANN_EMULATOR_REPORT", self.0.path().join("report"))
+    }
+}
+
+impl Drop for ExitReports {
+    fn drop(&mut self) {
+        let report = std::fs::read_to_string(self.0.path().join("report"));
+        expect_no_faults(&report.unwrap_or_else(|_| "nothing: no program has loaded it".into()));
+    }
+}
+
+fn expect_no_faults(faults: &str) {
+    if std::thread::panicking() {
+        eprint!("{faults}");
+    } else {
+        assert!(faults.is_empty(), "the emulator found:\n{faults}");
+    }
+}
+
 /// Sole use of this process's emulator. Dropping it fails the test if a rule was broken or anything leaked.
 pub struct Emulator(MutexGuard<'static, ()>);
 
@@ -147,12 +182,7 @@ impl Emulator {
 
 impl Drop for Emulator {
     fn drop(&mut self) {
-        let faults = self.take_violations() + &self.leaks();
-        if std::thread::panicking() {
-            eprint!("{faults}");
-        } else {
-            assert!(faults.is_empty(), "the emulator found:\n{faults}");
-        }
+        expect_no_faults(&(self.take_violations() + &self.leaks()));
     }
 }
 

@@ -131,10 +131,7 @@ int64_t setting(const std::string &name, int64_t fallback) {
     return text.empty() ? fallback : atoll(text.c_str());
 }
 
-bool sabotaged(const std::string &name) {
-    std::string wanted = setting("wrong");
-    return !wanted.empty() && name.find(wanted) != std::string::npos;
-}
+bool sabotaged(const std::string &name) { return setting("wrong") == name; }
 
 void count(const char *counter, int device, uint64_t amount) {
     control.counters[{counter, device}] += amount;

@@ -1,0 +1,82 @@
+//! Checks of copies, cache writes and quantisation.
+
+use std::ops::Range;
+
+use super::compare::Match;
+use super::trial::{Operands, Setup, Trial};
+use super::{Check, Work};
+use crate::error::Result;
+use crate::memory::DType::{self, Bf16, F16, F32, I8};
+use crate::memory::View;
+
+const ROWS: usize = 5;
+/// A scale may be off in its last place.
+const F32_SCALE: Match = Match::Close(1e-6);
+
+pub(super) fn checks() -> Vec<Check> {
+    let check = |name, tests, setup: Setup| Check::new(name, tests, Work::Operation(setup));
+    let (views, slots) =
+        (&["built-in signatures", "offset views"], &["built-in signatures", "negative slots"]);
+    vec![
+        check("copy", &[], |operands| copy(operands, 0..64)).essential(),
+        check("copy, strided", views, |operands| copy(operands, 3..50)).essential(),
+        check("gather rows", views, gather).essential(),
+        check("scatter rows", views, scatter).essential(),
+        check("write slots", slots, |operands| write(operands, [(Bf16, 512), (Bf16, 64)])).essential(),
+        check("write slots, int8 keys", slots, |operands| write(operands, [(I8, 128), (F16, 1)])),
+        check("pack int8 rows", &["built-in signatures", "zero rows"], pack),
+        check("quantise index keys", &["built-in signatures", "zero rows"], quantise),
+    ]
+}
+
+fn copy<'a>(operands: &mut Operands<'a>, columns: Range<usize>) -> Result<Trial<'a>> {
+    let source = operands.random(Bf16, &[ROWS, 64], 1.0)?.narrow(1, 0..columns.len())?;
+    let target = operands.blank(Bf16, &[ROWS, 64])?.narrow(1, columns)?;
+    Trial::of([(target, Match::Exact)], move |backend| backend.copy(target, source))
+}
+
+fn gather<'a>(operands: &mut Operands<'a>) -> Result<Trial<'a>> {
+    let source = operands.random(Bf16, &[9, 600], 1.0)?.narrow(1, 1..577)?;
+    let target = operands.blank(Bf16, &[ROWS, 580])?.narrow(1, 3..579)?;
+    let index = operands.integers(&[ROWS + 1], &[0, 8, 0, 3, 3, 7])?.narrow(0, 1..ROWS + 1)?;
+    Trial::of([(target, Match::Exact)], move |backend| backend.gather_rows(target, source, index))
+}
+
+fn scatter<'a>(operands: &mut Operands<'a>) -> Result<Trial<'a>> {
+    let source = operands.random(F32, &[ROWS, 40], 1.0)?.narrow(1, 1..34)?;
+    let target = operands.blank(F32, &[9, 40])?.narrow(1, 2..35)?;
+    let index = operands.integers(&[ROWS], &[8, 0, 3, 4, 7])?;
+    Trial::of([(target, Match::Exact)], move |backend| backend.scatter_rows(target, source, index))
+}
+
+fn write<'a>(operands: &mut Operands<'a>, kinds: [(DType, usize); 2]) -> Result<Trial<'a>> {
+    let mut plane = |(dtype, width)| {
+        Ok((operands.blank(dtype, &[3, 16, width])?, operands.random(dtype, &[ROWS, width], 100.0)?))
+    };
+    let planes = kinds.into_iter().map(&mut plane).collect::<Result<Vec<_>>>()?;
+    let slots = operands.integers(&[ROWS], &[47, -1, 1, 16, -1])?;
+    let outputs: Vec<_> = planes.iter().map(|&(pages, _)| (pages, Match::Exact)).collect();
+    Trial::of(outputs, move |backend| backend.write_slots(&planes, slots))
+}
+
+/// Rows that quantise without rounding, of which the first is all zero.
+fn unquantised<'a>(operands: &mut Operands<'a>, width: usize) -> Result<View<'a>> {
+    let mut values = operands.quantisable(ROWS * width, 1.0 / 32.0);
+    values[..width].fill(0.0);
+    operands.floats(Bf16, &[ROWS, width], &values)
+}
+
+fn pack<'a>(operands: &mut Operands<'a>) -> Result<Trial<'a>> {
+    let (latent, rope) = (unquantised(operands, 512)?, operands.random(Bf16, &[ROWS, 64], 1.0)?);
+    let packed = operands.blank(I8, &[ROWS, 656])?;
+    let scales = packed.strided_at(640, F32, &[ROWS, 4], &[656 / 4, 1])?;
+    let outputs = [(packed.narrow(1, 0..640)?, Match::Exact), (scales, F32_SCALE)];
+    Trial::of(outputs, move |backend| backend.pack_int8(packed, latent, rope))
+}
+
+fn quantise<'a>(operands: &mut Operands<'a>) -> Result<Trial<'a>> {
+    let source = unquantised(operands, 128)?;
+    let (keys, scales) = (operands.blank(I8, &[ROWS, 128])?, operands.blank(F16, &[ROWS, 1])?);
+    let outputs = [(keys, Match::Exact), (scales, Match::Exact)];
+    Trial::of(outputs, move |backend| backend.quantize_keys(keys, scales, source))
+}
