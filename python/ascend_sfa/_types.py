@@ -34,6 +34,14 @@ class Cost(NamedTuple):
     scored_pairs: int
 
 
+class RequestRoutes(NamedTuple):
+    """How a request's queries meet the keys of each cache: `local`, `gather-history` or `move-queries`."""
+
+    attention: str
+    indexer: str | None
+    """None if no query sees more than K keys, so that there is nothing to score."""
+
+
 class Traffic(NamedTuple):
     """What a rank's communicator has carried so far."""
 

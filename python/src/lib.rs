@@ -1,11 +1,16 @@
 //! The extension module `ascend_sfa._native`.
 
 mod batch;
+#[allow(unsafe_code)]
+mod communicator;
 mod config;
 mod convert;
+mod cost;
+#[allow(unsafe_code)]
 mod device;
 mod error;
 mod integers;
+mod layer;
 #[allow(unsafe_code)]
 mod metadata;
 mod model;
@@ -35,8 +40,13 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<batch::Batch>()?;
     module.add_class::<metadata::Metadata>()?;
     module.add_class::<model::Model>()?;
+    module.add_class::<communicator::LocalCommunicator>()?;
+    module.add_class::<layer::Layer>()?;
     module.add_class::<planner::Planner>()?;
     module.add_class::<topology::Topology>()?;
+    module.add_function(wrap_pyfunction!(communicator::local_communicators, module)?)?;
+    module.add_function(wrap_pyfunction!(cost::cost, module)?)?;
+    module.add_function(wrap_pyfunction!(cost::routes, module)?)?;
     module.add_function(wrap_pyfunction!(device::set_num_threads, module)?)?;
     module.add_function(wrap_pyfunction!(operators::lightning_indexer, module)?)?;
     module.add_function(wrap_pyfunction!(operators::sparse_attention, module)?)?;

@@ -1,4 +1,4 @@
-//! `Planner`, and the predictions for a batch.
+//! `Planner`.
 
 use ascend_sfa::plan::{self, MAX_STEP_REQUESTS, Row};
 use numpy::PyArray2;

@@ -6,13 +6,18 @@ use super::{Layout, Operand};
 use crate::error::require;
 
 /// Checks that each output is writable, and shares no memory with itself, another output or an input.
-pub(crate) fn check_outputs(outputs: &[&Operand], inputs: &[&Operand]) -> PyResult<()> {
-    for (i, output) in outputs.iter().enumerate() {
+pub(crate) fn check_outputs<'a>(
+    outputs: impl IntoIterator<Item = &'a Operand>,
+    inputs: impl IntoIterator<Item = &'a Operand>,
+) -> PyResult<()> {
+    let mut others: Vec<_> = inputs.into_iter().collect();
+    for output in outputs {
         require!(output.layout.writable, output.name, "is read-only, or requires grad");
         require!(!overlaps_itself(&output.layout), output.name, "has elements that share memory");
-        for other in outputs[..i].iter().chain(inputs) {
+        for other in &others {
             require!(are_apart(&output.layout, &other.layout), output.name, "overlaps {}", other.name);
         }
+        others.push(output);
     }
     Ok(())
 }

@@ -1,0 +1,295 @@
+//! `Layer`.
+
+mod arguments;
+mod state;
+
+use arguments::{Any, Keys, Planes, Queries, index_queries, required};
+use ascend_sfa::backend::{self, ascend};
+use ascend_sfa::layer::{self, IndexerInputs, Inputs};
+use ascend_sfa::memory::Device;
+use ascend_sfa::plan::Plane;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use state::Shared;
+
+use crate::config::LayerConfig;
+use crate::convert::{self, choice, optional_size, record, size};
+use crate::device::{Stream, cpu};
+use crate::error::{detached, require};
+use crate::planner::Planner;
+use crate::tensor::{Library, check_outputs, optional_view};
+
+/// Runs the attention layers of a model on one rank: `load` once a step, then `forward` or its stages for each.
+///
+/// Every rank must make the same calls, even one without tokens. Tensors hold this rank's tokens in the order of
+/// `Planner.rows`, and this rank's heads. `device` is the CPU by default, and picks the backend unless that is
+/// `reference`. On an NPU, `gather_index_keys` gathers a sharded indexer cache instead of merging by scores.
+#[pyclass(module = "ascend_sfa", frozen)]
+pub(crate) struct Layer(Shared);
+
+#[pymethods]
+impl Layer {
+    #[new]
+    #[pyo3(signature = (
+        config, rank=0, communicator=None, *, device=None, backend=None, threads=None, gather_index_keys=false
+    ))]
+    fn new(
+        config: &Bound<'_, LayerConfig>,
+        rank: i64,
+        communicator: Option<Any<'_, '_>>,
+        device: Option<Any<'_, '_>>,
+        backend: Option<&str>,
+        threads: Option<i64>,
+        gather_index_keys: bool,
+    ) -> PyResult<Self> {
+        let (py, config) = (config.py(), config.get().0);
+        let (rank, threads) = (size("rank", rank)?, optional_size("threads", threads)?);
+        let device = device.map_or(Ok(Device::Host), |device| convert::device("device", device))?;
+        if let Some(name) = backend {
+            let on_host = choice("backend", name, &[("cpu", true), ("reference", true), ("ascend", false)])?;
+            require!(
+                on_host == (device == Device::Host),
+                "backend",
+                "'{name}' does not run on device {device}"
+            );
+        }
+        let communicator = crate::communicator::for_layer(communicator, config.topology, rank, device)?;
+        let stream = Stream::current(py, device)?;
+        let mut options = ascend::Options::default();
+        options.gather_index_keys = gather_index_keys;
+        detached(py, || {
+            let npu = (device != Device::Host).then(|| stream.npu(device, options)).transpose()?;
+            let backend = match &npu {
+                Some(npu) => npu.backend(),
+                None if backend == Some("reference") => backend::reference(),
+                None => cpu(threads)?,
+            };
+            Ok(Self(Shared::new(layer::Layer::new(config, rank, backend, communicator)?, npu)))
+        })
+    }
+
+    /// One layer's caches for `num_blocks` block ids: zeroed tensors `[pages,block_size,1,W]` on its device.
+    #[pyo3(signature = (num_blocks, *, has_indexer=true, library="torch"))]
+    fn allocate_cache<'py>(
+        &self,
+        py: Python<'py>,
+        num_blocks: i64,
+        has_indexer: bool,
+        library: &str,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let library = choice("library", library, &[("torch", Library::Torch), ("numpy", Library::Numpy)])?;
+        let (config, topology) = (self.0.config, self.0.config.topology);
+        let (blocks, index_pages) =
+            (size("num_blocks", num_blocks)?, topology.indexer_sharding().pages_per_block());
+        let most = (1 << 31) / (index_pages * topology.block_size());
+        require!((1..=most).contains(&blocks), "num_blocks", "must be from 1 to {most}, got {blocks}");
+        let tensors = |planes: &mut dyn Iterator<Item = Plane>, pages| {
+            let shape = |plane: Plane| [pages, topology.block_size(), 1, plane.width];
+            let zeros = planes.map(|plane| library.zeros(py, self.0.device, plane.dtype, &shape(plane)));
+            PyTuple::new(py, zeros.collect::<PyResult<Vec<_>>>()?)
+        };
+        let indexer = tensors(&mut config.index_planes().filter(|_| has_indexer), blocks * index_pages)?;
+        record(py, "Cache", (tensors(&mut config.main_planes(), blocks)?, indexer))
+    }
+
+    /// Picks the routes for the planner's step and uploads its lists. Call it outside graph capture.
+    fn load(&self, py: Python<'_>, planner: &Planner) -> PyResult<()> {
+        self.load_draft(py, 0, planner)
+    }
+
+    /// Loads a step into buffers of its own and makes it active. 0 is the main step; draft steps count from 1.
+    fn load_draft(&self, py: Python<'_>, draft: i64, planner: &Planner) -> PyResult<()> {
+        let (draft, planner) = (size("draft", draft)?, &planner.inner);
+        self.0.run(py, |state| state.load(draft, planner))
+    }
+
+    /// Makes a loaded step the active one.
+    fn use_draft(&self, py: Python<'_>, draft: i64) -> PyResult<()> {
+        let draft = size("draft", draft)?;
+        self.0.run(py, |state| state.use_draft(draft))
+    }
+
+    /// Runs all stages, and returns `out [T,H,Dc]` and `topk [T,1,K]`: the given tensors, or new ones.
+    ///
+    /// Without the indexer's tensors the layer shares a selection: `topk` must be what the last layer with an
+    /// indexer gave, unchanged. With `host_writes_cache`, `kv_latent`, `k_rope` and `index_k` are not read.
+    #[pyo3(signature = (
+        q_nope, q_rope, kv_latent, k_rope, cache, *, index_q=None, index_k=None, index_weights=None, topk=None, out=None
+    ))]
+    #[allow(clippy::too_many_arguments)]
+    fn forward<'py>(
+        &self,
+        q_nope: Any<'_, 'py>,
+        q_rope: Option<Any<'_, 'py>>,
+        kv_latent: Option<Any<'_, 'py>>,
+        k_rope: Option<Any<'_, 'py>>,
+        cache: Any<'_, 'py>,
+        index_q: Option<Any<'_, 'py>>,
+        index_k: Option<Any<'_, 'py>>,
+        index_weights: Option<Any<'_, 'py>>,
+        topk: Option<Any<'_, 'py>>,
+        out: Option<Any<'_, 'py>>,
+    ) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
+        let (py, writes) = (q_nope.py(), !self.0.config.host_writes_cache);
+        let selects = index_q.or(index_k).or(index_weights).is_some();
+        require!(selects || topk.is_some(), "topk", "is needed without index_q, index_k and index_weights");
+        require!(index_k.is_some() || !(selects && writes), "index_k", "is missing");
+        let (q, cache) = (Queries::new(q_nope, q_rope)?, Planes::new(cache)?);
+        let new =
+            writes.then(|| Keys::new(required("kv_latent", kv_latent)?, k_rope, index_k)).transpose()?;
+        let index =
+            || index_queries(required("index_q", index_q)?, required("index_weights", index_weights)?);
+        let index = selects.then(index).transpose()?;
+        let (topk, out) = (self.0.topk(py, topk, &q.nope)?, self.0.out(py, out, &q.nope)?);
+
+        let mut read: Vec<_> = q.operands().chain(new.iter().flat_map(Keys::operands)).collect();
+        let mut written = Vec::new();
+        read.extend(index.iter().flatten());
+        if writes { &mut written } else { &mut read }.extend(cache.operands());
+        if selects { &mut written } else { &mut read }.push(&topk);
+        check_outputs(written.into_iter().chain([&out]), read)?;
+
+        self.0.run(py, |state| {
+            let (q_nope, new) = (q.nope.view()?, new.as_ref().map(Keys::view).transpose()?);
+            // Where the host writes the caches, the layer ignores the keys, so any view can stand in.
+            let key = new.and_then(|new| new.index_key).unwrap_or(q_nope);
+            let indexer = match &index {
+                Some([q, weights]) => Some(IndexerInputs { q: q.view()?, key, weights: weights.view()? }),
+                None => None,
+            };
+            let (kv_latent, k_rope) = new.map_or((q_nope, None), |new| (new.kv_latent, new.k_rope));
+            let inputs = Inputs { q_nope, q_rope: optional_view(&q.rope)?, kv_latent, k_rope, indexer };
+            cache.lend(|cache| state.layer.forward(&inputs, cache, topk.view()?, out.view()?))
+        })?;
+        Ok((out.object(py), topk.object(py)))
+    }
+
+    /// Stage 1: shares the new tokens over the PCP group.
+    #[pyo3(signature = (kv_latent, k_rope, index_k=None))]
+    fn exchange(
+        &self,
+        kv_latent: Any<'_, '_>,
+        k_rope: Option<Any<'_, '_>>,
+        index_k: Option<Any<'_, '_>>,
+    ) -> PyResult<()> {
+        let new = Keys::new(kv_latent, k_rope, index_k)?;
+        self.0.run(kv_latent.py(), |state| state.layer.exchange(&new.view()?))
+    }
+
+    /// Stage 2: writes the exchanged tokens that this rank stores. It takes the tensors that `exchange` took.
+    #[pyo3(signature = (kv_latent, k_rope, index_k=None, *, cache))]
+    fn write(
+        &self,
+        kv_latent: Any<'_, '_>,
+        k_rope: Option<Any<'_, '_>>,
+        index_k: Option<Any<'_, '_>>,
+        cache: Any<'_, '_>,
+    ) -> PyResult<()> {
+        let (new, cache) = (Keys::new(kv_latent, k_rope, index_k)?, Planes::new(cache)?);
+        check_outputs(cache.operands(), new.operands())?;
+        self.0.run(kv_latent.py(), |state| cache.lend(|cache| state.layer.write(&new.view()?, cache)))
+    }
+
+    /// Stage 3: returns each token's selected positions, `[T,1,K]`. It reads only `cache.indexer`.
+    #[pyo3(signature = (index_q, index_weights, cache, *, topk=None))]
+    fn select<'py>(
+        &self,
+        index_q: Any<'_, 'py>,
+        index_weights: Any<'_, 'py>,
+        cache: Any<'_, 'py>,
+        topk: Option<Any<'_, 'py>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = index_q.py();
+        let ([q, weights], cache) = (index_queries(index_q, index_weights)?, Planes::new(cache)?);
+        let topk = self.0.topk(py, topk, &q)?;
+        check_outputs([&topk], cache.operands().chain([&q, &weights]))?;
+        self.0.run(py, |state| {
+            cache.lend(|cache| state.layer.select(q.view()?, weights.view()?, cache, topk.view()?))
+        })?;
+        Ok(topk.object(py))
+    }
+
+    /// Stage 4: gives each shard its part of the selection. Layers that share a top-k need it once a step.
+    fn remap(&self, py: Python<'_>, topk: Any<'_, '_>) -> PyResult<()> {
+        let topk = arguments::topk(topk)?;
+        self.0.run(py, |state| state.layer.remap(topk.view()?))
+    }
+
+    /// Stage 5: returns `out [T,H,Dc]`, which `merge` completes. It reads only `cache.main`.
+    #[pyo3(signature = (q_nope, q_rope, cache, topk, *, out=None))]
+    fn attend<'py>(
+        &self,
+        q_nope: Any<'_, 'py>,
+        q_rope: Option<Any<'_, 'py>>,
+        cache: Any<'_, 'py>,
+        topk: Any<'_, 'py>,
+        out: Option<Any<'_, 'py>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        self.attend_stages(q_nope.py(), Queries::new(q_nope, q_rope)?, (cache, topk, out), false)
+    }
+
+    /// Stage 6: combines the shards' partial results into `out`.
+    fn merge(&self, py: Python<'_>, out: Any<'_, '_>) -> PyResult<()> {
+        let out = arguments::out(out)?;
+        check_outputs([&out], [])?;
+        self.0.run(py, |state| state.layer.merge(out.view()?))
+    }
+
+    /// `remap`, `attend` and `merge` in one call.
+    #[pyo3(signature = (q_nope, q_rope, cache, topk, *, out=None))]
+    fn attention<'py>(
+        &self,
+        q_nope: Any<'_, 'py>,
+        q_rope: Option<Any<'_, 'py>>,
+        cache: Any<'_, 'py>,
+        topk: Any<'_, 'py>,
+        out: Option<Any<'_, 'py>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        self.attend_stages(q_nope.py(), Queries::new(q_nope, q_rope)?, (cache, topk, out), true)
+    }
+
+    /// The backend and what it runs on.
+    #[getter]
+    fn backend(&self) -> PyResult<String> {
+        Ok(self.0.lock()?.layer.backend().describe())
+    }
+
+    /// What its communicator has carried so far.
+    #[getter]
+    fn traffic<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let traffic = self.0.lock()?.layer.traffic();
+        record(py, "Traffic", (traffic.recv_bytes, traffic.collectives))
+    }
+
+    /// The visible query-key pairs that its indexer has scored so far.
+    #[getter]
+    fn scored_pairs(&self) -> PyResult<u64> {
+        Ok(self.0.lock()?.layer.usage().scored_pairs)
+    }
+}
+
+impl Layer {
+    fn attend_stages<'py>(
+        &self,
+        py: Python<'py>,
+        q: Queries,
+        (cache, topk, out): (Any<'_, 'py>, Any<'_, 'py>, Option<Any<'_, 'py>>),
+        with_remap_and_merge: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (cache, topk, out) = (Planes::new(cache)?, arguments::topk(topk)?, self.0.out(py, out, &q.nope)?);
+        check_outputs([&out], q.operands().chain(cache.operands()).chain([&topk]))?;
+        self.0.run(py, |state| {
+            let (q_nope, q_rope, topk, out) =
+                (q.nope.view()?, optional_view(&q.rope)?, topk.view()?, out.view()?);
+            cache.lend(|cache| match with_remap_and_merge {
+                true => {
+                    state.layer.remap(topk)?;
+                    state.layer.attend(q_nope, q_rope, cache, topk, out)?;
+                    state.layer.merge(out)
+                }
+                false => state.layer.attend(q_nope, q_rope, cache, topk, out),
+            })
+        })?;
+        Ok(out.object(py))
+    }
+}

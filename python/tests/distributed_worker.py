@@ -1,0 +1,93 @@
+"""One of the four processes of test_distributed.py. usage: RANK FOLDER SIGNAL"""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from oracle import fixture
+from serving import Rank, config_for
+
+from ascend_sfa import CollectiveError, InvalidArgumentError, Topology, cost
+from ascend_sfa.distributed import TorchCommunicator
+
+TIMEOUT = 3
+REQUEST = fixture("dsv32_small")
+
+
+def every_topology_matches_transformers(rank):
+    for topology, options in [
+        (Topology(2, 2, 4, block_size=16), {"routes": "gather", "query_split": "off"}),
+        (Topology(2, 2, 4, block_size=16, indexer_shards=2), {"routes": "least-bytes", "query_split": "on"}),
+        (Topology(2, 2, 2), {"query_split": "on"}),
+        (Topology(1, 4, 4, block_size=16, interleave=1, indexer_shards=4), {}),
+        (Topology(2, 2, 1), {}),
+        (Topology(2, 1, 2, dp=2), {}),
+    ]:
+        config = config_for(REQUEST, topology, **options)
+        served = Rank(REQUEST, config, rank, TorchCommunicator(topology, timeout=60), threads=1)
+        with torch.inference_mode():
+            served.serve()
+        predicted = [
+            cost(config, served.batch(step))[rank % (topology.tp * topology.pcp)] for step in served.steps
+        ]
+        assert served.layer.traffic.recv_bytes == sum(each.recv_bytes for each in predicted) > 0
+
+
+def the_hosts_groups_are_used_and_checked(rank):
+    topology = Topology(2, 2, 4)
+    tp, pcp = (dist.new_subgroups_by_enumeration(lists)[0] for lists in ([[0, 1], [2, 3]], [[0, 2], [1, 3]]))
+    groups_before = dist.get_pg_count()
+    communicator = TorchCommunicator(topology, {"tp": tp, "pcp": pcp, "stage": dist.group.WORLD}, timeout=60)
+    assert dist.get_pg_count() == groups_before
+    Rank(REQUEST, config_for(REQUEST, topology), rank, communicator, threads=1).serve()
+    with pytest.raises(InvalidArgumentError, match=r"^groups"):
+        TorchCommunicator(topology, {"dcp": tp})
+    with pytest.raises(InvalidArgumentError, match=r"^groups"):
+        TorchCommunicator(topology, {"tp": pcp, "pcp": tp, "dcp": dist.group.WORLD})
+
+
+def uneven_shares_may_overlap_and_land_anywhere(rank):
+    communicator = TorchCommunicator(Topology(4), {"tp": dist.group.WORLD}, timeout=60)
+    send, recv = (
+        torch.arange(10 * rank, 10 * rank + 4, dtype=torch.int8),
+        torch.full((16,), -1, dtype=torch.int8),
+    )
+    # Member m sends everyone its first m bytes, which land in reverse order with gaps.
+    communicator.exchange("tp", recv, send, [(12 - 4 * m, 12 - 3 * m) for m in range(4)], [(0, rank)] * 4)
+    communicator.wait()
+    assert recv.tolist() == [30, 31, 32, -1, 20, 21, -1, -1, 10, -1, -1, -1, -1, -1, -1, -1]
+
+
+def the_others_raise_when_one_is_lost(rank, folder, lost_by):
+    topology = Topology(2, 2, 4)
+    groups = {
+        axis: dist.new_subgroups_by_enumeration(topology.groups(axis))[0] for axis in ("tp", "pcp", "dcp")
+    }
+    communicator = TorchCommunicator(topology, groups, timeout=TIMEOUT)
+    served = Rank(REQUEST, config_for(REQUEST, topology), rank, communicator, threads=1)
+    dist.barrier()
+    if rank == 3:
+        os.kill(os.getpid(), lost_by)
+    started = time.monotonic()
+    with pytest.raises(CollectiveError):
+        served.serve()
+    (folder / f"waited-{rank}").write_text(str(time.monotonic() - started))
+    # Nobody leaves early, or the others would learn of the loss from that.
+    while len(list(folder.glob("waited-*"))) < 3:
+        time.sleep(0.05)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    rank, folder, lost_by = int(sys.argv[1]), Path(sys.argv[2]), signal.Signals[sys.argv[3]]
+    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=4)
+    if lost_by == signal.SIGKILL:
+        every_topology_matches_transformers(rank)
+        the_hosts_groups_are_used_and_checked(rank)
+        uneven_shares_may_overlap_and_land_anywhere(rank)
+    the_others_raise_when_one_is_lost(rank, folder, lost_by)
