@@ -18,10 +18,10 @@ pub struct Cache<'a> {
 /// Caches in memory of a layer's backend, for hosts that have none of their own.
 #[derive(Debug)]
 pub struct PagedCache {
-    block_size: usize,
-    main_planes: usize,
+    pub(super) block_size: usize,
+    pub(super) main_planes: usize,
     /// Each plane with its pages and memory, the main ones first.
-    planes: Vec<(Plane, usize, Buffer)>,
+    pub(super) planes: Vec<(Plane, usize, Buffer)>,
 }
 
 impl PagedCache {

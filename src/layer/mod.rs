@@ -18,7 +18,7 @@ use crate::error::{Error, Result, ensure};
 use crate::memory::{Buffer, DType, View};
 use crate::plan::schedule::{Schedule, Scheduler};
 use crate::plan::{Cost, LayerConfig, Planner};
-use inputs::Checker;
+use inputs::{Checker, Pair};
 use run::Run;
 
 /// Runs the attention layers of a model on one rank.
@@ -219,10 +219,26 @@ impl Layer {
         if let Some(indexer) = inputs.indexer {
             self.select(indexer.q, indexer.weights, cache, topk)?;
         }
-        if !self.progress.remapped {
+        self.attention(inputs.q_nope, inputs.q_rope, cache, topk, out, true)
+    }
+
+    /// The stages after the selection, with all arguments checked first, for a host that selects separately.
+    ///
+    /// With `reuse_remap`, `topk` must hold the last selection, which is then remapped only once.
+    pub fn attention(
+        &mut self,
+        q_nope: View<'_>,
+        q_rope: Option<View<'_>>,
+        cache: &Cache<'_>,
+        topk: View<'_>,
+        out: View<'_>,
+        reuse_remap: bool,
+    ) -> Result<()> {
+        self.attend_arguments(q_nope, q_rope, cache, topk, out)?;
+        if !(reuse_remap && self.progress.remapped) {
             self.remap(topk)?;
         }
-        self.attend(inputs.q_nope, inputs.q_rope, cache, topk, out)?;
+        self.attend(q_nope, q_rope, cache, topk, out)?;
         self.merge(out)
     }
 
@@ -290,15 +306,7 @@ impl Layer {
         topk: View<'_>,
         out: View<'_>,
     ) -> Result<()> {
-        let check = self.checker()?;
-        let (queries, topk, out) =
-            (check.queries(q_nope, q_rope)?, check.topk(topk, false)?, check.out(out)?);
-        check.main_cache(cache, false)?;
-        ensure!(
-            self.config.host_writes_cache || self.progress.written.is_some(),
-            "attend",
-            "must follow `write`"
-        );
+        let (queries, topk, out) = self.attend_arguments(q_nope, q_rope, cache, topk, out)?;
         ensure!(self.progress.remapped, "attend", "must follow `remap`");
         self.run(|run| run.attend(queries, cache, topk, out))?;
         self.progress.attended = true;
@@ -311,6 +319,25 @@ impl Layer {
         ensure!(self.progress.attended, "merge", "must follow `attend`");
         self.progress.attended = false;
         self.run(|run| run.merge(out))
+    }
+
+    fn attend_arguments<'a>(
+        &self,
+        q_nope: View<'a>,
+        q_rope: Option<View<'a>>,
+        cache: &Cache<'_>,
+        topk: View<'a>,
+        out: View<'a>,
+    ) -> Result<(Pair<'a>, View<'a>, View<'a>)> {
+        let check = self.checker()?;
+        let arguments = (check.queries(q_nope, q_rope)?, check.topk(topk, false)?, check.out(out)?);
+        check.main_cache(cache, false)?;
+        ensure!(
+            self.config.host_writes_cache || self.progress.written.is_some(),
+            "attend",
+            "must follow `write`"
+        );
+        Ok(arguments)
     }
 
     fn checker(&self) -> Result<Checker> {
