@@ -1,6 +1,7 @@
 //! All ranks of a stage in one process, a thread each, with a block allocator. Host tensors go in and come out.
 
 mod blocks;
+mod pool;
 mod rank;
 mod threads;
 mod timing;

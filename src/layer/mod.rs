@@ -3,6 +3,7 @@
 mod attend;
 mod cache;
 mod inputs;
+mod pages;
 mod run;
 mod select;
 mod write;
@@ -11,6 +12,7 @@ use std::ops::Range;
 
 pub use cache::{Cache, PagedCache};
 pub use inputs::{IndexerInputs, Inputs, NewTokens};
+pub use pages::Pages;
 
 use crate::backend::Backend;
 use crate::comm::{Communicator, Traffic};

@@ -21,7 +21,7 @@ pub struct KeySpace {
     format: KeyFormat,
     family: String,
     heads: usize,
-    pub(super) layers: Option<usize>,
+    pub(crate) layers: Option<usize>,
     pub(super) max_model_len: usize,
 }
 

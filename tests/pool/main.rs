@@ -1,10 +1,20 @@
 //! The KV pool. The tests in `mooncake` need a real store, and run with `scripts/test pool`.
 
 mod command;
+#[path = "../common/mod.rs"]
+mod common;
 mod keys;
 mod lookup;
+mod mooncake;
+mod prefix;
 #[path = "../cli/program.rs"]
 mod program;
+mod ranks;
+mod scenario;
+mod server;
+#[path = "../common/spawn.rs"]
+mod spawn;
+mod values;
 mod vectors;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
