@@ -1,4 +1,5 @@
-// The candidate merge: a radix selection over 64-bit keys, score above position. Each core takes whole tokens.
+// The candidate merge: a radix selection over 64-bit keys, score above position. Each core takes whole
+// tokens.
 //
 // The vector unit's sort orders by score alone and leaves ties open, so it cannot give the exact selection.
 // Shards stream through UB once for each byte of the key that is needed, so their number is not limited.
@@ -36,7 +37,8 @@ struct Threshold {
 enum class Pass { CountDigits, KeepWinners };
 
 // Visits one token's candidates, and returns how many it kept.
-template <Pass pass> AICORE inline int scan(const SfaMergeCandidates &args, int64_t token, Threshold threshold)
+template <Pass pass>
+AICORE inline int scan(const SfaMergeCandidates &args, int64_t token, Threshold threshold)
 {
     const int topk = args.topk;
     const uint32_t shards = args.shards, interleave = args.interleave;
@@ -51,14 +53,15 @@ template <Pass pass> AICORE inline int scan(const SfaMergeCandidates &args, int6
     for (uint32_t shard = 0; shard < shards; ++shard) {
         load_row(locals, device<int32_t>(args.candidates) + shard * args.candidates_shard_stride +
                              token * args.candidates_token_stride);
-        load_row(scores,
-                 device<int32_t>(args.scores) + shard * args.scores_shard_stride + token * args.scores_token_stride);
+        load_row(scores, device<int32_t>(args.scores) + shard * args.scores_shard_stride +
+                             token * args.scores_token_stride);
         SFA_HANDOFF(PIPE_MTE2, PIPE_S);
         for (int i = 0; i < topk; ++i) {
             const int32_t local = SFA_GET(locals, i);
             if (local < 0) continue;
             uint32_t position = 0;
-            if (needs_position) position = local + (uint32_t(local) / interleave * (shards - 1) + shard) * interleave;
+            if (needs_position)
+                position = local + (uint32_t(local) / interleave * (shards - 1) + shard) * interleave;
             const uint64_t key = uint64_t(score_rank(SFA_GET(scores, i))) << 32 | uint32_t(~position);
             const uint64_t leading = key >> threshold.shift;
             if constexpr (pass == Pass::CountDigits) {

@@ -40,8 +40,8 @@ bool is_valid(const SfaListVisible &a)
 
 bool is_valid(const SfaRemap &a)
 {
-    return a.local && a.positions && is_topk(a.topk) && are_counts({a.shards, a.interleave}) && a.shard >= 0 &&
-           a.shard < a.shards && are_strides({a.local_stride, a.positions_stride});
+    return a.local && a.positions && is_topk(a.topk) && are_counts({a.shards, a.interleave}) &&
+           a.shard >= 0 && a.shard < a.shards && are_strides({a.local_stride, a.positions_stride});
 }
 
 bool is_valid(const SfaPackPartials &a)

@@ -36,7 +36,10 @@ struct HeadBlocks {
 
     AICORE int64_t count() const { return (heads + size - 1) / size; }
     AICORE int64_t first(int64_t block) const { return block * size; }
-    AICORE int length(int64_t block) const { return heads - first(block) < size ? heads - first(block) : size; }
+    AICORE int length(int64_t block) const
+    {
+        return heads - first(block) < size ? heads - first(block) : size;
+    }
 };
 
 struct PackUb {
@@ -76,8 +79,10 @@ AICORE inline void pack_partials(const SfaPackPartials &args, int64_t core, int6
     }
 
     for (int64_t unit = core; unit < args.tokens * units; unit += cores) {
-        const int64_t token = unit / units, group = unit % units / blocks.count(), block = unit % blocks.count();
-        const int64_t head = blocks.first(block), source_row = token * args.source_heads + group * args.heads + head;
+        const int64_t token = unit / units, group = unit % units / blocks.count(),
+                      block = unit % blocks.count();
+        const int64_t head = blocks.first(block),
+                      source_row = token * args.source_heads + group * args.heads + head;
         const int heads = blocks.length(block);
         __gm__ int16_t *out = device<int16_t>(args.out) + token * args.out_token_stride +
                               group * args.out_group_stride + head * args.out_head_stride;
@@ -135,7 +140,8 @@ template <class T> struct BlockMerge {
             add_part(shard, lse);
         }
         store_out();
-        if (args.lse) Lse::store(device<float>(args.lse) + token * args.lse_token_stride + head, peaks, totals, heads);
+        if (args.lse)
+            Lse::store(device<float>(args.lse) + token * args.lse_token_stride + head, peaks, totals, heads);
     }
 
     // Every form of an empty part becomes -inf.
@@ -209,14 +215,17 @@ template <class T> struct BlockMerge {
     }
 };
 
-template <class T> AICORE inline void merge_partials(const SfaMergePartials &args, int64_t core, int64_t cores)
+template <class T>
+AICORE inline void merge_partials(const SfaMergePartials &args, int64_t core, int64_t cores)
 {
     const int width = args.width;
-    const bool blockwise = moves_as_block(args.parts_head_stride, width) && moves_as_block(args.out_head_stride, width);
+    const bool blockwise =
+        moves_as_block(args.parts_head_stride, width) && moves_as_block(args.out_head_stride, width);
     const HeadBlocks blocks{args.heads, blockwise ? kBlockHeads : 1};
     for (int64_t unit = core; unit < args.tokens * blocks.count(); unit += cores) {
         const int64_t block = unit % blocks.count();
-        BlockMerge<T> merge{args, unit / blocks.count(), blocks.first(block), blocks.length(block), width, {}, {}};
+        BlockMerge<T> merge{args, unit / blocks.count(), blocks.first(block), blocks.length(block), width, {},
+                            {}};
         merge.run();
     }
 }

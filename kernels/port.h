@@ -53,12 +53,12 @@
 
 #ifdef SFA_VECTOR_CODE
 // An earlier kernel may have left the vector mask in any state.
-#define SFA_KERNEL(name, Args, body)                     \
+#define SFA_KERNEL(name, Args, body)                       \
     __global__ AICORE void name(Args args, uint32_t cores) \
-    {                                                    \
-        set_mask_norm();                                 \
-        set_vector_mask(-1, -1);                         \
-        body(args, SFA_CORE(), cores);                   \
+    {                                                      \
+        set_mask_norm();                                   \
+        set_vector_mask(-1, -1);                           \
+        body(args, SFA_CORE(), cores);                     \
     }
 #else
 #define SFA_KERNEL(name, Args, body) \

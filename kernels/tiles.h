@@ -11,8 +11,10 @@ constexpr int kBlockHeads = 8;
 constexpr int kMaxTopk = SFA_KERNELS_MAX_TOPK;
 constexpr int kMaxWidth = SFA_KERNELS_MAX_WIDTH;
 
-template <class T, int Capacity> using Row = Tile<TileType::Vec, T, 1, Capacity, BLayout::RowMajor, 1, DYNAMIC>;
-template <class T> using Block = Tile<TileType::Vec, T, kBlockHeads, kMaxWidth, BLayout::RowMajor, DYNAMIC, DYNAMIC>;
+template <class T, int Capacity> using Row =
+    Tile<TileType::Vec, T, 1, Capacity, BLayout::RowMajor, 1, DYNAMIC>;
+template <class T> using Block =
+    Tile<TileType::Vec, T, kBlockHeads, kMaxWidth, BLayout::RowMajor, DYNAMIC, DYNAMIC>;
 using IndexRow = Row<int32_t, kMaxTopk>;
 using HeadRow = Row<float, kBlockHeads>;
 
@@ -79,7 +81,8 @@ template <class T> AICORE inline void store_block(__gm__ T *target, Block<T> &bl
     TSTORE(tensor, block);
 }
 
-// Writes index rows: the first `count` entries of the tile at `Valid`, then -1 from a constant tile at `Filler`.
+// Writes index rows: the first `count` entries of the tile at `Valid`, then -1 from a constant tile at
+// `Filler`.
 template <class Valid, class Filler> struct IndexWriter {
     static AICORE void prepare(int topk)
     {

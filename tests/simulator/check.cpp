@@ -1,5 +1,5 @@
-// Runs the launchers on seeded random cases and compares them with the formulas of csrc/sfa_kernels.h in float64.
-// Exit status: 0 all agree, 1 a wrong result, 2 the pipe checker found a race.
+// Runs the launchers on seeded random cases and compares them with the formulas of csrc/sfa_kernels.h in
+// float64. Exit status: 0 all agree, 1 a wrong result, 2 the pipe checker found a race.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -22,14 +22,18 @@ std::mt19937 generator;
 int current_seed;
 
 #define EXPECT(condition) \
-    if (!(condition)) std::fprintf(stderr, "seed %d, line %d: %s\n", current_seed, __LINE__, #condition), std::exit(1)
+    if (!(condition))     \
+    std::fprintf(stderr, "seed %d, line %d: %s\n", current_seed, __LINE__, #condition), std::exit(1)
 
 int64_t between(int64_t least, int64_t most) { return std::uniform_int_distribution(least, most)(generator); }
 float uniform(float least, float most) { return std::uniform_real_distribution(least, most)(generator); }
-template <class T> T one_of(std::initializer_list<T> values) { return values.begin()[between(0, values.size() - 1)]; }
+template <class T> T one_of(std::initializer_list<T> values)
+{
+    return values.begin()[between(0, values.size() - 1)];
+}
 
-// A strided array with random gaps. Everything starts as the byte 0xFF, which is NaN in each float type, so that
-// stray reads show; outputs start as 0xA5, so that stray and missing writes do.
+// A strided array with random gaps. Everything starts as the byte 0xFF, which is NaN in each float type, so
+// that stray reads show; outputs start as 0xA5, so that stray and missing writes do.
 template <class T> struct Array {
     std::vector<int64_t> strides;
     std::vector<T> storage;
@@ -79,8 +83,10 @@ template <class Args> void run(int32_t (*launcher)(void *, uint32_t, const Args 
     EXPECT(launcher(nullptr, 0, &args) == SFA_KERNELS_REFUSED);
     EXPECT(launcher(nullptr, 1, nullptr) == SFA_KERNELS_REFUSED);
     Args too_wide = args;
-    if constexpr (requires { args.topk; }) too_wide.topk = SFA_KERNELS_MAX_TOPK + 1;
-    else too_wide.width = SFA_KERNELS_MAX_WIDTH + 1;
+    if constexpr (requires { args.topk; })
+        too_wide.topk = SFA_KERNELS_MAX_TOPK + 1;
+    else
+        too_wide.width = SFA_KERNELS_MAX_WIDTH + 1;
     EXPECT(launcher(nullptr, 1, &too_wide) == SFA_KERNELS_REFUSED);
     Args blank{};
     EXPECT(launcher(nullptr, 1, &blank) == SFA_KERNELS_OK);
@@ -93,7 +99,8 @@ int64_t any_width() { return one_of({1, 16, 37, 512, SFA_KERNELS_MAX_WIDTH}); }
 
 bool is_close(double actual, double expected, double tolerance)
 {
-    return std::isnan(expected) ? std::isnan(actual) : actual == expected || std::abs(actual - expected) <= tolerance;
+    return std::isnan(expected) ? std::isnan(actual)
+                                : actual == expected || std::abs(actual - expected) <= tolerance;
 }
 
 // A few roundings in f32.
@@ -113,7 +120,8 @@ std::vector<std::vector<int32_t>> deal(int64_t shards, int64_t interleave, int64
 {
     std::vector<std::vector<int32_t>> held(shards);
     for (int32_t position = 0; rounds-- > 0;) {
-        for (auto &shard : held) std::generate_n(std::back_inserter(shard), interleave, [&] { return position++; });
+        for (auto &shard : held)
+            std::generate_n(std::back_inserter(shard), interleave, [&] { return position++; });
     }
     return held;
 }
@@ -123,7 +131,8 @@ void check_list_visible()
     const int64_t tokens = between(1, 9), topk = any_topk();
     auto indices = output<int32_t>({tokens, topk});
     Array<int32_t> counts({tokens});
-    for (int64_t t = 0; t < tokens; ++t) counts(t) = one_of<int64_t>({-3, 0, topk, INT32_MAX, between(0, topk)});
+    for (int64_t t = 0; t < tokens; ++t)
+        counts(t) = one_of<int64_t>({-3, 0, topk, INT32_MAX, between(0, topk)});
     run(sfa_launch_list_visible, {indices.data(), counts.data(), tokens, topk, indices.strides[0]});
     for (int64_t t = 0; t < tokens; ++t) {
         for (int64_t i = 0; i < topk; ++i) EXPECT(indices(t, i) == (i < counts(t) ? i : -1));
@@ -133,7 +142,8 @@ void check_list_visible()
 
 void check_remap()
 {
-    const int64_t tokens = between(1, 7), topk = any_topk(), shards = between(1, 6), shard = between(0, shards - 1);
+    const int64_t tokens = between(1, 7), topk = any_topk(), shards = between(1, 6),
+                  shard = between(0, shards - 1);
     const int64_t interleave = one_of({1, 3, 128}), rounds = 40;
     const auto held = deal(shards, interleave, rounds)[shard];
     auto local = output<int32_t>({tokens, topk});
@@ -142,13 +152,14 @@ void check_remap()
     for (int64_t t = 0; t < tokens; ++t) {
         const int holes = one_of({0, 3, 10});
         for (int64_t i = 0; i < topk; ++i) {
-            const int32_t x = between(0, 9) < holes ? one_of({-1, INT32_MIN}) : between(0, shards * held.size() - 1);
+            const int32_t x =
+                between(0, 9) < holes ? one_of({-1, INT32_MIN}) : between(0, shards * held.size() - 1);
             const auto [first, last] = std::ranges::equal_range(held, positions(t, i) = x);
             if (first != last) expected[t].push_back(first - held.begin());
         }
     }
-    run(sfa_launch_remap,
-        {local.data(), positions.data(), tokens, topk, local.strides[0], positions.strides[0], shard, shards, interleave});
+    run(sfa_launch_remap, {local.data(), positions.data(), tokens, topk, local.strides[0],
+                           positions.strides[0], shard, shards, interleave});
     for (int64_t t = 0; t < tokens; ++t) expect_row(local, t, expected[t], topk);
     EXPECT(local.gaps_are_intact());
 }
@@ -164,7 +175,8 @@ float any_score(int style)
 
 void check_merge_candidates()
 {
-    const int64_t tokens = between(1, 4), topk = any_topk(), shards = topk > 64 ? between(1, 4) : one_of({1, 2, 3, 70});
+    const int64_t tokens = between(1, 4), topk = any_topk(),
+                  shards = topk > 64 ? between(1, 4) : one_of({1, 2, 3, 70});
     const int64_t interleave = one_of({1, 3, 128});
     const auto held = deal(shards, interleave, 2 * topk / interleave + 1);
     auto indices = output<int32_t>({tokens, topk});
@@ -181,7 +193,8 @@ void check_merge_candidates()
             for (int64_t i = 0; i < topk; ++i) {
                 const float score = scores(s, t, i) = any_score(style);
                 if (between(0, 9) < holes) continue;
-                ranked.emplace_back(std::isnan(score) ? kInf : -score, held[s][candidates(s, t, i) = locals[i]]);
+                ranked.emplace_back(std::isnan(score) ? kInf : -score,
+                                    held[s][candidates(s, t, i) = locals[i]]);
                 expected[t].push_back(ranked.back().second);
             }
         }
@@ -190,16 +203,17 @@ void check_merge_candidates()
         for (size_t i = topk; i < ranked.size(); ++i) loses[ranked[i].second] = true;
         std::erase_if(expected[t], [&](int32_t position) { return loses[position]; });
     }
-    run(sfa_launch_merge_candidates,
-        {indices.data(), candidates.data(), scores.data(), shards, tokens, topk, interleave, indices.strides[0],
-         candidates.strides[0], candidates.strides[1], scores.strides[0], scores.strides[1]});
+    run(sfa_launch_merge_candidates, {indices.data(), candidates.data(), scores.data(), shards, tokens, topk,
+                                      interleave, indices.strides[0], candidates.strides[0],
+                                      candidates.strides[1], scores.strides[0], scores.strides[1]});
     for (int64_t t = 0; t < tokens; ++t) expect_row(indices, t, expected[t], topk);
     EXPECT(indices.gaps_are_intact());
 }
 
 void check_pack_partials()
 {
-    const int64_t tokens = between(1, 4), groups = between(1, 3), heads = one_of({1, 3, 8, 21}), width = any_width();
+    const int64_t tokens = between(1, 4), groups = between(1, 3), heads = one_of({1, 3, 8, 21}),
+                  width = any_width();
     const int64_t source_heads = groups * heads + one_of({0, 5});
     const bool has_lse = between(0, 2), has_live = between(0, 1);
     const int32_t live = has_live ? between(0, tokens + 1) : tokens;
@@ -212,17 +226,20 @@ void check_pack_partials()
             for (int64_t d = 0; d < width; ++d) source(t, n, d) = generator();
             using Pair = std::pair<float, float>;
             const Pair filled{uniform(-200, 200), uniform(1, 2048)};
-            std::tie(max(t, n), sum(t, n)) = one_of<Pair>({filled, filled, {0, 0}, {-2e38f, 17}, {0, 1}, {kNan, kNan}});
+            std::tie(max(t, n), sum(t, n)) =
+                one_of<Pair>({filled, filled, {0, 0}, {-2e38f, 17}, {0, 1}, {kNan, kNan}});
         }
     }
     run(sfa_launch_pack_partials,
         {out.data(), has_lse ? lse.data() : nullptr, source.data(), has_lse ? max.data() : nullptr,
-         has_lse ? sum.data() : nullptr, has_live ? &live : nullptr, tokens, groups, heads, width, source_heads,
-         out.strides[0], out.strides[1], out.strides[2], lse.strides[0], lse.strides[1]});
+         has_lse ? sum.data() : nullptr, has_live ? &live : nullptr, tokens, groups, heads, width,
+         source_heads, out.strides[0], out.strides[1], out.strides[2], lse.strides[0], lse.strides[1]});
     for (int64_t t = 0; t < tokens; ++t) {
         for (int64_t n = 0; n < groups * heads; ++n) {
-            for (int64_t d = 0; d < width; ++d) EXPECT(out(t, n / heads, n % heads, d) == (t < live ? source(t, n, d) : 0));
-            const double expected = t >= live || max(t, n) == -2e38f ? -kInf : max(t, n) + std::log(double(sum(t, n)));
+            for (int64_t d = 0; d < width; ++d)
+                EXPECT(out(t, n / heads, n % heads, d) == (t < live ? source(t, n, d) : 0));
+            const double expected =
+                t >= live || max(t, n) == -2e38f ? -kInf : max(t, n) + std::log(double(sum(t, n)));
             if (has_lse) EXPECT(is_close_lse(lse(t, n / heads, n % heads), expected));
         }
     }
@@ -246,15 +263,16 @@ template <class T> void check_merge_partials(int64_t dtype)
         const float centre = one_of({0, 200, -200}), spread = one_of({3, 120});
         for (int64_t s = 0; s < shards; ++s) {
             const bool empty = between(0, 9) < empties;
-            part_lse(s, t, h) = empty ? one_of({-kInf, kInf, -2e38f, -1e38f}) : centre + uniform(-spread, spread);
+            part_lse(s, t, h) =
+                empty ? one_of({-kInf, kInf, -2e38f, -1e38f}) : centre + uniform(-spread, spread);
             if (!empty && between(0, 300) == 0) part_lse(s, t, h) = kNan;
             for (int64_t d = 0; d < width && !empty; ++d) parts(s, t, h, d) = T(uniform(-4, 4));
         }
     }
     run(sfa_launch_merge_partials,
-        {out.data(), has_lse ? lse.data() : nullptr, parts.data(), part_lse.data(), dtype, shards, tokens, heads, width,
-         out.strides[0], out.strides[1], lse.strides[0], parts.strides[0], parts.strides[1], parts.strides[2],
-         part_lse.strides[0], part_lse.strides[1]});
+        {out.data(), has_lse ? lse.data() : nullptr, parts.data(), part_lse.data(), dtype, shards, tokens,
+         heads, width, out.strides[0], out.strides[1], lse.strides[0], parts.strides[0], parts.strides[1],
+         parts.strides[2], part_lse.strides[0], part_lse.strides[1]});
     for (int64_t row = 0; row < tokens * heads; ++row) {
         const int64_t t = row / heads, h = row % heads;
         // float64 holds exp(320), so this needs no shift by the maximum.

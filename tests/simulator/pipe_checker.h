@@ -1,7 +1,8 @@
 // Finds races on the unified buffer (UB) between the pipes of one core, which PTO's simulator runs in order.
 //
-// Each pipe numbers its instructions and knows, as a vector clock, how far every pipe has certainly come. A flag
-// carries one pipe's knowledge to another. Only the scalar pipe finishes an instruction before it starts the next.
+// Each pipe numbers its instructions and knows, as a vector clock, how far every pipe has certainly come. A
+// flag carries one pipe's knowledge to another. Only the scalar pipe finishes an instruction before it starts
+// the next.
 #pragma once
 
 #include <algorithm>
@@ -42,7 +43,8 @@ class PipeChecker {
             Unit &unit = units_.at(i);
             if (!is_ordered(pipe, unit.writer, unit.written)) report("a write races with an earlier write");
             for (int reader = 0; reader < kPipes; ++reader) {
-                if (!is_ordered(pipe, reader, unit.read[reader])) report("a write races with an earlier read");
+                if (!is_ordered(pipe, reader, unit.read[reader]))
+                    report("a write races with an earlier read");
             }
             unit = Unit{generation_, pipe, issued_[pipe], {}};
         }
@@ -73,7 +75,8 @@ class PipeChecker {
     // Whether the instruction that `pipe` is running comes after instruction `number` of `other`, or is it.
     bool is_ordered(int pipe, int other, uint64_t number) const
     {
-        return number <= finished_[pipe][other] || (other == pipe && (pipe == PIPE_S || number == issued_[pipe]));
+        return number <= finished_[pipe][other] ||
+               (other == pipe && (pipe == PIPE_S || number == issued_[pipe]));
     }
 
     void report(const char *what)

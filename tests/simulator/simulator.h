@@ -1,4 +1,5 @@
-// The simulator's half of kernels/port.h: runs the cores in turn, with every UB access going past the pipe checker.
+// The simulator's half of kernels/port.h: runs the cores in turn, with every UB access going past the pipe
+// checker.
 //
 // ASCEND_SFA_DROP_SYNC=file:line leaves out the synchronisation on that line, to test the checker.
 // ASCEND_SFA_SIMULATOR_LOG names a file that gets each kernel's name when a process first runs it.
@@ -37,7 +38,8 @@ struct Core {
     template <class Tile> void access(int pipe, Tile &tile, void (PipeChecker::*kind)(int, size_t, size_t))
     {
         for (size_t row = 0; row < tile.GetValidRow(); ++row) {
-            (checker.*kind)(pipe, offset(tile.data() + row * Tile::Cols), tile.GetValidCol() * sizeof(*tile.data()));
+            (checker.*kind)(pipe, offset(tile.data() + row * Tile::Cols),
+                            tile.GetValidCol() * sizeof(*tile.data()));
         }
     }
 };
@@ -63,7 +65,8 @@ template <class Tile> auto get(Tile &tile, size_t index, Site site = Site::curre
     return tile.GetValue(index);
 }
 
-template <class Tile> void set(Tile &tile, size_t index, typename Tile::DType value, Site site = Site::current())
+template <class Tile>
+void set(Tile &tile, size_t index, typename Tile::DType value, Site site = Site::current())
 {
     Core &c = core();
     c.issue(PIPE_S, site);
@@ -72,11 +75,14 @@ template <class Tile> void set(Tile &tile, size_t index, typename Tile::DType va
     tile.SetValue(index, value);
 }
 
-// Records an instruction on `pipe`. Operands that are no tiles, such as scalars and device tensors, are not UB.
-template <class Target, class... Sources> void record(Site site, int pipe, Target &target, Sources &&...sources)
+// Records an instruction on `pipe`. Operands that are no tiles, such as scalars and device tensors, are not
+// UB.
+template <class Target, class... Sources>
+void record(Site site, int pipe, Target &target, Sources &&...sources)
 {
     const auto touch = [pipe](auto &operand, auto kind) {
-        if constexpr (pto::is_tile_data_v<std::remove_cvref_t<decltype(operand)>>) core().access(pipe, operand, kind);
+        if constexpr (pto::is_tile_data_v<std::remove_cvref_t<decltype(operand)>>)
+            core().access(pipe, operand, kind);
     };
     core().issue(pipe, site);
     (touch(sources, &PipeChecker::read), ...);
@@ -87,15 +93,16 @@ template <auto kernel, class Args> int32_t launch(const char *name, uint32_t cor
 {
     static std::once_flag logged;
     std::call_once(logged, [name] {
-        if (const char *log = std::getenv("ASCEND_SFA_SIMULATOR_LOG")) std::ofstream(log, std::ios::app) << name << '\n';
+        if (const char *log = std::getenv("ASCEND_SFA_SIMULATOR_LOG"))
+            std::ofstream(log, std::ios::app) << name << '\n';
     });
     Core &c = core();
     for (c.index = 0; c.index < cores; ++c.index) {
         c.checker.start_core();
         kernel(args, cores);
         if (c.checker.fault) {
-            std::fprintf(stderr, "pipe checker: %s, in %s at %s:%u\n", c.checker.fault, name, c.fault_site.file_name(),
-                         c.fault_site.line());
+            std::fprintf(stderr, "pipe checker: %s, in %s at %s:%u\n", c.checker.fault, name,
+                         c.fault_site.file_name(), c.fault_site.line());
             return kPipeFault;
         }
     }
@@ -106,7 +113,8 @@ template <auto kernel, class Args> int32_t launch(const char *name, uint32_t cor
 
 #define SFA_TARGET "simulator"
 #define SFA_CORE() simulator::core().index
-#define SFA_LAUNCH_AND_RETURN(kernel, stream, cores, args) return (void)stream, simulator::launch<kernel>(#kernel, cores, args)
+#define SFA_LAUNCH_AND_RETURN(kernel, stream, cores, args) \
+    return (void)stream, simulator::launch<kernel>(#kernel, cores, args)
 #define SFA_HANDOFF(from, to) (simulator::is_kept() ? simulator::core().checker.hand_off(from, to) : void())
 #define SFA_VECTOR_BARRIER() (simulator::is_kept() ? simulator::core().checker.barrier(PIPE_V) : void())
 #define SFA_GET simulator::get
