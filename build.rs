@@ -3,6 +3,9 @@
 #[cfg(feature = "bindgen")]
 #[path = "build/bindings.rs"]
 mod bindings;
+#[cfg(feature = "bindgen")]
+#[path = "build/header.rs"]
+mod header;
 #[path = "src/device_kernels/recipe.rs"]
 mod recipe;
 
@@ -17,7 +20,10 @@ fn main() {
     println!("cargo::rerun-if-env-changed={}", recipe::HOME_VARIABLE);
 
     #[cfg(feature = "bindgen")]
-    bindings::regenerate();
+    {
+        bindings::regenerate();
+        header::regenerate();
+    }
 
     // An installed CANN serves its own machine, so a cross-build leaves the kernels to `build-kernels`.
     if let Ok(home) = recipe::find_home()

@@ -3,6 +3,9 @@
 pub mod backend;
 #[allow(unsafe_code)]
 mod cann;
+#[cfg(feature = "capi")]
+#[allow(unsafe_code)]
+mod capi;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
