@@ -6,6 +6,7 @@ mod emulator;
 mod program;
 
 mod doctor;
+mod examples;
 
 use emulator::{ExitReports, Package};
 use program::Finished;
