@@ -2,6 +2,9 @@
 
 mod emulator;
 
+use ascend_sfa::backend::ascend::{Cann, Kernels, Location, Npu, Options};
+use ascend_sfa::backend::{Attend, IndexKeys, MainKeys, Rows, Select};
+use ascend_sfa::memory::{DType, Tensor};
 use emulator::{Counter, Emulator, Package};
 
 /// Calls a function whose arguments are all integers or pointers.
@@ -186,4 +189,55 @@ fn a_collective_waits_for_its_peers_and_compares_their_sizes() {
     for comm in [comm, peer] {
         call!("libhccl.so", "HcclCommDestroy" -> i32, comm);
     }
+}
+
+#[test]
+fn the_operators_break_ties_their_own_way_and_lose_keys_after_a_hole() -> ascend_sfa::Result<()> {
+    let _emulator = Emulator::start();
+    let cann = Cann::load(&Location::new(emulator::home(Package::V035), Kernels::Off))?;
+    let mut backend = Npu::open(&cann, 0, Options::default())?.backend();
+    let [ones, numbers, result] = [(); 3].map(|()| backend.allocate(1 << 14).unwrap());
+    backend.upload(ones.bytes(), Tensor::from_f32(DType::Bf16, &[1 << 13], &[1.0; 1 << 13])?.bytes())?;
+    // A table, a query count, a key count, and then a selection with a hole at its start.
+    let numbers = numbers.view(DType::I32, &[1, 11])?;
+    backend.upload(numbers, bytemuck::cast_slice(&[0i32, 1, 16, -1, 1, 2, 3, 4, 5, 6, 7]))?;
+    let number = |at: usize| numbers.narrow(1, at..at + 1);
+    let rows = Rows {
+        block_table: number(0)?,
+        cum_query_lens: number(1)?.remove_axis(0)?,
+        seq_lens: number(2)?.remove_axis(0)?,
+    };
+    let all_ones = |shape: &[usize]| ones.view(DType::Bf16, shape);
+
+    let (indices, mut selected) = (result.view(DType::I32, &[1, 2])?, [0i32; 2]);
+    let (q, weights) = (all_ones(&[1, 1, 128])?, all_ones(&[1, 1])?);
+    let cache = IndexKeys { keys: all_ones(&[1, 16, 128])?, scales: None };
+    backend.select(&Select {
+        q,
+        weights,
+        cache,
+        rows,
+        visible: None,
+        indices,
+        scores: None,
+        planned_pairs: 0,
+    })?;
+    backend.download(bytemuck::cast_slice_mut(&mut selected), indices)?;
+    assert_eq!(selected, [15, 14]);
+
+    let (lse, mut got) = (result.view(DType::F32, &[1, 1, 1])?, [0f32]);
+    backend.attend(&Attend {
+        q_nope: all_ones(&[1, 1, 1, 512])?,
+        q_rope: None,
+        cache: MainKeys::Plain { latent: all_ones(&[1, 16, 512])?, rope: None },
+        indices: numbers.narrow(1, 3..11)?,
+        rows,
+        causal: true,
+        scale: 0.0,
+        out: result.view(DType::Bf16, &[2, 1, 1, 512])?.narrow(0, 1..2)?,
+        lse: Some(lse),
+    })?;
+    backend.download(bytemuck::cast_slice_mut(&mut got), lse)?;
+    approx::assert_relative_eq!(got[0].exp(), 4.0, epsilon = 1e-5);
+    Ok(())
 }
