@@ -66,7 +66,9 @@ impl Communicator for Hccl {
             Pattern::Uneven { send: sent, recv: received } => comm.uneven((send, sent), (recv, received)),
         });
         queued.map(|()| self.traffic.count(collective)).map_err(|error| match error {
-            Error::Device { .. } => Error::collective(name, error),
+            Error::Device { call, code, message } => {
+                Error::Device { call: format!("{call} of `{name}`"), code, message }
+            }
             error => error,
         })
     }

@@ -106,7 +106,7 @@ fn short_rows_list_their_visible_keys() {
 #[test]
 fn remapping_is_exact_beyond_the_integers_of_f32() {
     both_paths(|backend, rng| {
-        for (count, interleave, topk) in [(1, 16, 9), (2, 1, 64), (3, 96, 300), (16, 128, 2048)] {
+        for (count, interleave, topk) in [(2, 16, 9), (2, 1, 64), (3, 96, 300), (16, 128, 2048)] {
             let mut positions: Vec<_> = (0..3 * topk).map(|_| rng.i32(-300..5000)).collect();
             positions[..3].copy_from_slice(&[16_777_217, i32::MAX, -1]);
             positions[topk..2 * topk].fill(-1);

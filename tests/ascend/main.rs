@@ -1,9 +1,15 @@
 //! The Ascend backend and HCCL on the CANN emulator, which fails a test for any broken rule or leak.
 
+#[path = "../common/mod.rs"]
+mod common;
 #[path = "../emulator/mod.rs"]
 mod emulator;
 
+mod faults;
 mod glue;
+mod graphs;
+mod launches;
+mod layer;
 mod loading;
 mod operators;
 mod rig;

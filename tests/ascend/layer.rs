@@ -1,0 +1,128 @@
+//! The layer's own test bodies, on the Ascend backend over HCCL.
+
+use std::collections::HashSet;
+
+use ascend_sfa::backend::ascend::Options;
+use ascend_sfa::comm::hccl::ThreadRanks;
+use ascend_sfa::memory::DType;
+use ascend_sfa::plan::{AttentionShape, CacheFormat, LayerConfig, Limits, QuerySplit, Routes, Routing};
+use ascend_sfa::topology::Topology;
+use fastrand::Rng;
+
+use crate::common::ranks::{Ties, check, serve};
+use crate::common::trace::Trace;
+use crate::common::{divisors, pick};
+use crate::emulator::Package::{BuiltIn, V023, V035};
+use crate::emulator::{Counter, Emulator, Package};
+use crate::rig::cann;
+
+/// The operators' fixed widths, with as little else as they allow.
+pub fn config((tp, pcp, dcp): (usize, usize, usize), shards: usize) -> LayerConfig {
+    let topology = Topology::new(tp, pcp, dcp).unwrap().with_blocks(16, 4).unwrap();
+    let shape =
+        AttentionShape { heads: tp, latent_dim: 512, rope_dim: 64, index_heads: 2, index_dim: 128, topk: 6, scale: 0.1 };
+    let mut limits = Limits::new(400, 8, 200);
+    limits.speculative_tokens = 2;
+    let mut config = LayerConfig::new(topology.with_indexer_shards(shards).unwrap(), shape, DType::Bf16, limits);
+    config.routing = Routing::new(Routes::LeastBytes, QuerySplit::On);
+    config
+}
+
+pub fn ranks(config: &LayerConfig, package: Package, kernels: bool) -> ThreadRanks {
+    ThreadRanks::new(&cann(package, kernels), &config.topology, None, Options::default()).unwrap()
+}
+
+/// Scores are exact in f32, but the int8 indexers round to f16 on the way and vllm-ascend 0.23 returns 16 bits.
+pub fn ties(config: &LayerConfig, package: Package) -> Ties {
+    Ties::Within(match (config.index_cache, package) {
+        (_, V023) if config.topology.indexer_shards() > 1 => 1.0 / 128.0,
+        (CacheFormat::Int8, _) => 1.0 / 256.0,
+        _ => 1e-5,
+    })
+}
+
+/// Serves a trace and checks it against the oracle. Returns the names of the calls that it made.
+fn run(trace: &Trace, package: Package, kernels: bool) -> HashSet<String> {
+    let (emulator, config) = (Emulator::start(), &trace.config);
+    let ranks = ranks(config, package, kernels);
+    let served = serve(trace, |rank| ranks.open(rank));
+    // With one layer, the reported cost is all the work.
+    for (device, steps) in served.iter().enumerate().filter(|_| trace.indexer_layers.len() == 1) {
+        let costs = steps.as_ref().unwrap_or_else(|error| panic!("{config:?}: {error}")).iter().map(|step| step.cost);
+        let reported = costs.fold([0; 2], |[pairs, bytes], cost| [pairs + cost.scored_pairs, bytes + cost.recv_bytes]);
+        let counted = [Counter::ScoredPairs, Counter::RecvBytes].map(|counter| emulator.count(counter, Some(device as u32)));
+        assert_eq!(reported, counted, "rank {device} of {config:?}");
+    }
+    check(trace, served, ties(config, package));
+    emulator.calls().into_iter().map(|(_, name)| name).collect()
+}
+
+/// TP alone, PCP alone, DCP inside TP, DCP across PCP, and DCP over both, odd sizes included.
+const TOPOLOGIES: [(usize, usize, usize); 9] =
+    [(1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 1, 2), (4, 1, 2), (1, 3, 3), (2, 2, 2), (2, 2, 4), (2, 3, 6)];
+
+/// A random trace on every topology and shard count. The other choices rotate, so each meets every topology kind.
+fn sweep(package: Package, kernels: bool, topologies: &[(usize, usize, usize)]) -> HashSet<String> {
+    let rounds = std::env::var("SFA_TEST_SEEDS").map_or(1, |count| count.parse().unwrap());
+    let cases = topologies.iter().flat_map(|&sizes| divisors(sizes.2).into_iter().map(move |shards| (sizes, shards)));
+    let mut calls = HashSet::new();
+    for (case, (sizes, shards)) in std::iter::repeat_n(cases, rounds).flatten().enumerate() {
+        let turn = case + 2 * package as usize + usize::from(kernels);
+        let (mut config, rng) = (config(sizes, shards), &mut Rng::with_seed((100 * turn + case) as u64));
+        config.topology = config.topology.with_blocks(16, pick(rng, &[1, 4, 16])).unwrap();
+        config.routing = Routing::new(
+            [Routes::LeastBytes, Routes::Auto, Routes::LeastBytes, Routes::Gather][turn % 4],
+            [QuerySplit::On, QuerySplit::Off, QuerySplit::Auto][turn % 3],
+        );
+        config.routing.collective_latency_us = pick(rng, &[0.0, 0.1, 30.0]);
+        let formats = [CacheFormat::Auto, CacheFormat::Int8];
+        (config.kv_cache, config.index_cache) = (pick(rng, &formats), pick(rng, &formats));
+        config.dtype = pick(rng, &[DType::Bf16, DType::Bf16, DType::F16]);
+        config.shape.rope_dim = if package == V035 { pick(rng, &[64, 64, 0]) } else { 64 };
+        let layers = pick::<&[bool]>(rng, &[&[true], &[true], &[true, false]]);
+        calls.extend(run(&Trace::random(config, layers, 48, rng.bool(), rng), package, kernels));
+    }
+    calls
+}
+
+#[track_caller]
+fn assert_called(calls: &HashSet<String>, names: &[&str]) {
+    let missed: Vec<_> = names.iter().filter(|&&name| !calls.contains(name)).collect();
+    assert!(missed.is_empty(), "no trace called {missed:?}");
+}
+
+const COLLECTIVES: [&str; 3] = ["HcclAllGather", "HcclAlltoAll", "HcclAlltoAllV"];
+const KERNELS: [&str; 5] = [
+    "sfa_launch_list_visible",
+    "sfa_launch_remap",
+    "sfa_launch_pack_partials",
+    "sfa_launch_merge_partials",
+    "sfa_launch_merge_candidates",
+];
+
+fn sweep_package(package: Package, operators: &[&str]) {
+    let with_kernels = sweep(package, true, &TOPOLOGIES);
+    assert_called(&with_kernels, &[operators, &COLLECTIVES, &KERNELS].concat());
+    let without = sweep(package, false, &TOPOLOGIES);
+    assert_called(&without, &[operators, &COLLECTIVES, &["aclnnAttentionUpdate", "aclnnSort"]].concat());
+    assert!(KERNELS.iter().all(|&name| !without.contains(name)));
+}
+
+#[test]
+fn any_split_gives_the_single_device_result_with_vllm_ascend_0_35() {
+    let attention = ["aclnnSparseFlashAttentionVllm", "aclnnKvQuantSparseFlashAttentionVllm"];
+    let indexers = ["aclnnLightningIndexer", "aclnnQuantLightningIndexer", "aclnnVllmAscendQuantLightningIndexerV2"];
+    sweep_package(V035, &[&attention[..], &indexers].concat());
+}
+
+#[test]
+fn any_split_gives_the_single_device_result_with_vllm_ascend_0_23() {
+    let attention = ["aclnnSparseFlashAttention", "aclnnKvQuantSparseFlashAttention"];
+    sweep_package(V023, &[attention, ["aclnnLightningIndexer", "aclnnLightningIndexerQuant"]].concat());
+}
+
+#[test]
+fn built_in_operators_alone_serve_every_topology_without_dcp() {
+    let calls = sweep(BuiltIn, false, &[(1, 1, 1), (2, 1, 1), (1, 2, 1), (3, 1, 1), (1, 3, 1), (2, 2, 1)]);
+    assert_called(&calls, &["aclnnSparseFlashAttention", "aclnnKvQuantSparseFlashAttention"]);
+}
