@@ -40,14 +40,16 @@ fn fail_calls(config: LayerConfig, package: Package, kernels: bool) {
         let emulator = Emulator::start();
         // HCCL's own wait for a member whose HcclCommInitRootInfo failed cannot be cut short.
         emulator.set("connect_timeout_ms", "3000");
-        let ranks = ThreadRanks::new(&cann(package, kernels), &config.topology, None, Default::default()).unwrap();
+        let ranks =
+            ThreadRanks::new(&cann(package, kernels), &config.topology, None, Default::default()).unwrap();
         arm(&emulator);
         let served: Vec<Result<Vec<Served>>> = on_each_rank(2, |rank| serve_by_replay(&trace, &ranks, rank));
         (emulator, served)
     };
 
     let calls = attempt(&|_| ()).0.calls();
-    let calls: Vec<_> = calls.into_iter().filter(|(device, _)| *device == Some(1)).map(|(_, name)| name).collect();
+    let calls: Vec<_> =
+        calls.into_iter().filter(|(device, _)| *device == Some(1)).map(|(_, name)| name).collect();
     let mut places = HashMap::<_, Vec<_>>::new();
     calls.iter().zip(0..).for_each(|(name, place)| places.entry(name).or_default().push(place));
     let all = std::env::var_os("SFA_TEST_ALL_FAULTS").is_some();
@@ -64,10 +66,16 @@ fn fail_calls(config: LayerConfig, package: Package, kernels: bool) {
                     check(&trace, served, ties(&config, package));
                 }
                 [peer, Some(error)] => {
-                    assert!(matches!(error, Error::OutOfMemory { .. }) || error.to_string().contains(&failed), "{case}: {error}");
+                    assert!(
+                        matches!(error, Error::OutOfMemory { .. }) || error.to_string().contains(&failed),
+                        "{case}: {error}"
+                    );
                     let finished = emulator.calls().contains(&(Some(1), "aclmdlRIExecuteAsync".into()));
                     assert!(peer.is_some() || finished, "{case}: rank 0 did not notice");
-                    assert!(peer.is_none_or(|error| !error.to_string().contains("timed out after")), "{case}: {peer:?}");
+                    assert!(
+                        peer.is_none_or(|error| !error.to_string().contains("timed out after")),
+                        "{case}: {peer:?}"
+                    );
                 }
                 ref errors => panic!("{case}: {errors:?}"),
             }

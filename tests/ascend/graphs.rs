@@ -40,7 +40,8 @@ pub fn serve_by_replay(trace: &Trace, ranks: &ThreadRanks, rank: usize) -> Resul
             return runner.step(step);
         }
         let tokens = runner.load(step)?;
-        let inputs: Vec<_> = (0..trace.indexer_layers.len()).map(|layer| runner.inputs(&tokens, layer)).collect();
+        let inputs: Vec<_> =
+            (0..trace.indexer_layers.len()).map(|layer| runner.inputs(&tokens, layer)).collect();
         if captured.is_none() {
             let mut buffers = Vec::new();
             for tensors in &inputs {
@@ -51,7 +52,9 @@ pub fn serve_by_replay(trace: &Trace, ranks: &ThreadRanks, rank: usize) -> Resul
             let mut forward = || {
                 let mut layers = runner.caches.iter().zip(&buffers).zip(&trace.indexer_layers);
                 layers.try_for_each(|((cache, (inputs, out)), &has_indexer)| {
-                    cache.with(|cache| runner.layer.forward(&as_inputs(inputs, has_indexer), cache, topk.view(), out.view()))
+                    cache.with(|cache| {
+                        runner.layer.forward(&as_inputs(inputs, has_indexer), cache, topk.view(), out.view())
+                    })
                 })
             };
             forward()?;
@@ -63,7 +66,8 @@ pub fn serve_by_replay(trace: &Trace, ranks: &ThreadRanks, rank: usize) -> Resul
         }
         graph.replay()?;
         let topk = topk.download(&mut runner.layer)?.as_slice()?.to_vec();
-        let layers = buffers.iter().map(|(_, out)| Ok((out.download(&mut runner.layer)?.to_f32(), topk.clone())));
+        let layers =
+            buffers.iter().map(|(_, out)| Ok((out.download(&mut runner.layer)?.to_f32(), topk.clone())));
         Ok(Served { tokens, layers: layers.collect::<Result<_>>()?, cost: Cost::default() })
     };
     let served = trace.steps.iter().map(&mut serve).collect::<Result<_>>();
@@ -81,7 +85,9 @@ fn a_captured_decode_is_replayed_with_new_lengths() {
         (V023, (2, 2, 2), 2, plain, QuerySplit::On),
         (V023, (3, 1, 3), 3, int8, QuerySplit::Off),
     ];
-    for ((package, sizes, shards, format, split), kernels) in cases.into_iter().flat_map(|case| [(case, true), (case, false)]) {
+    for ((package, sizes, shards, format, split), kernels) in
+        cases.into_iter().flat_map(|case| [(case, true), (case, false)])
+    {
         let (emulator, mut config) = (Emulator::start(), config(sizes, shards));
         (config.kv_cache, config.index_cache, config.routing.query_split) = (format, format, split);
         let (trace, ranks) = (trace(config), ranks(&config, package, kernels));

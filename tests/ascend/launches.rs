@@ -23,20 +23,28 @@ fn steady_decode(sizes: (usize, usize, usize), format: CacheFormat, kernels: boo
         let mut runner = Runner::new(&trace, rank, ranks.open(rank).unwrap()).unwrap();
         let warm_up: Vec<_> = trace.steps[..2].iter().map(|step| runner.step(step).unwrap()).collect();
         let inputs = runner.inputs(&warm_up[1].tokens, 0);
-        let inputs: Vec<_> = inputs.iter().map(|tensor| OnDevice::new(&mut runner.layer, tensor).unwrap()).collect();
+        let inputs: Vec<_> =
+            inputs.iter().map(|tensor| OnDevice::new(&mut runner.layer, tensor).unwrap()).collect();
         let (topk, out) = runner.outputs(2).unwrap();
 
         let count = |counter| emulator.count(counter, Some(rank as u32));
-        let host_side = || [Counter::Uploads, Counter::Downloads, Counter::Syncs, Counter::Allocations].map(count);
+        let host_side =
+            || [Counter::Uploads, Counter::Downloads, Counter::Syncs, Counter::Allocations].map(count);
         let before = host_side();
         runner.load(&trace.steps[2]).unwrap();
         let layers = [0, 1].map(|index| {
             let (launches, collectives) = (count(Counter::Launches), count(Counter::Collectives));
             let inputs = as_inputs(&inputs, index == 0);
-            runner.caches[index].with(|cache| runner.layer.forward(&inputs, cache, topk.view(), out.view())).unwrap();
+            runner.caches[index]
+                .with(|cache| runner.layer.forward(&inputs, cache, topk.view(), out.view()))
+                .unwrap();
             (count(Counter::Launches) - launches, count(Counter::Collectives) - collectives)
         });
-        assert_eq!(host_side(), [before[0] + 1, before[1], before[2], before[3]], "one upload, and nothing else");
+        assert_eq!(
+            host_side(),
+            [before[0] + 1, before[1], before[2], before[3]],
+            "one upload, and nothing else"
+        );
         layers
     });
     counted[0]
@@ -46,13 +54,14 @@ fn steady_decode(sizes: (usize, usize, usize), format: CacheFormat, kernels: boo
 fn a_steady_decode_layer_keeps_its_launch_and_collective_counts() {
     let (plain, int8) = (CacheFormat::Auto, CacheFormat::Int8);
     let table = [
-        ((1, 1, 1), plain, true, [(0, 0), (0, 0)]),
-        ((2, 1, 2), plain, true, [(0, 0), (0, 0)]),
-        ((2, 1, 2), plain, false, [(0, 0), (0, 0)]),
-        ((2, 2, 4), plain, true, [(0, 0), (0, 0)]),
-        ((2, 2, 4), plain, false, [(0, 0), (0, 0)]),
-        ((2, 2, 4), int8, true, [(0, 0), (0, 0)]),
+        ((1, 1, 1), plain, true, [(6, 0), (3, 0)]),
+        ((2, 1, 2), plain, true, [(12, 2), (8, 2)]),
+        ((2, 1, 2), plain, false, [(32, 2), (17, 2)]),
+        ((2, 2, 4), plain, true, [(13, 3), (9, 3)]),
+        ((2, 2, 4), plain, false, [(39, 3), (24, 3)]),
+        ((2, 2, 4), int8, true, [(23, 3), (13, 3)]),
     ];
-    let counted = table.map(|(sizes, format, kernels, _)| (sizes, format, kernels, steady_decode(sizes, format, kernels)));
+    let counted = table
+        .map(|(sizes, format, kernels, _)| (sizes, format, kernels, steady_decode(sizes, format, kernels)));
     assert_eq!(counted, table);
 }

@@ -19,11 +19,19 @@ use crate::rig::cann;
 /// The operators' fixed widths, with as little else as they allow.
 pub fn config((tp, pcp, dcp): (usize, usize, usize), shards: usize) -> LayerConfig {
     let topology = Topology::new(tp, pcp, dcp).unwrap().with_blocks(16, 4).unwrap();
-    let shape =
-        AttentionShape { heads: tp, latent_dim: 512, rope_dim: 64, index_heads: 2, index_dim: 128, topk: 6, scale: 0.1 };
+    let shape = AttentionShape {
+        heads: tp,
+        latent_dim: 512,
+        rope_dim: 64,
+        index_heads: 2,
+        index_dim: 128,
+        topk: 6,
+        scale: 0.1,
+    };
     let mut limits = Limits::new(400, 8, 200);
     limits.speculative_tokens = 2;
-    let mut config = LayerConfig::new(topology.with_indexer_shards(shards).unwrap(), shape, DType::Bf16, limits);
+    let mut config =
+        LayerConfig::new(topology.with_indexer_shards(shards).unwrap(), shape, DType::Bf16, limits);
     config.routing = Routing::new(Routes::LeastBytes, QuerySplit::On);
     config
 }
@@ -48,9 +56,12 @@ fn run(trace: &Trace, package: Package, kernels: bool) -> HashSet<String> {
     let served = serve(trace, |rank| ranks.open(rank));
     // With one layer, the reported cost is all the work.
     for (device, steps) in served.iter().enumerate().filter(|_| trace.indexer_layers.len() == 1) {
-        let costs = steps.as_ref().unwrap_or_else(|error| panic!("{config:?}: {error}")).iter().map(|step| step.cost);
-        let reported = costs.fold([0; 2], |[pairs, bytes], cost| [pairs + cost.scored_pairs, bytes + cost.recv_bytes]);
-        let counted = [Counter::ScoredPairs, Counter::RecvBytes].map(|counter| emulator.count(counter, Some(device as u32)));
+        let costs =
+            steps.as_ref().unwrap_or_else(|error| panic!("{config:?}: {error}")).iter().map(|step| step.cost);
+        let reported =
+            costs.fold([0; 2], |[pairs, bytes], cost| [pairs + cost.scored_pairs, bytes + cost.recv_bytes]);
+        let counted = [Counter::ScoredPairs, Counter::RecvBytes]
+            .map(|counter| emulator.count(counter, Some(device as u32)));
         assert_eq!(reported, counted, "rank {device} of {config:?}");
     }
     check(trace, served, ties(config, package));
@@ -64,7 +75,8 @@ const TOPOLOGIES: [(usize, usize, usize); 9] =
 /// A random trace on every topology and shard count. The other choices rotate, so each meets every topology kind.
 fn sweep(package: Package, kernels: bool, topologies: &[(usize, usize, usize)]) -> HashSet<String> {
     let rounds = std::env::var("SFA_TEST_SEEDS").map_or(1, |count| count.parse().unwrap());
-    let cases = topologies.iter().flat_map(|&sizes| divisors(sizes.2).into_iter().map(move |shards| (sizes, shards)));
+    let cases =
+        topologies.iter().flat_map(|&sizes| divisors(sizes.2).into_iter().map(move |shards| (sizes, shards)));
     let mut calls = HashSet::new();
     for (case, (sizes, shards)) in std::iter::repeat_n(cases, rounds).flatten().enumerate() {
         let turn = case + 2 * package as usize + usize::from(kernels);
@@ -111,7 +123,8 @@ fn sweep_package(package: Package, operators: &[&str]) {
 #[test]
 fn any_split_gives_the_single_device_result_with_vllm_ascend_0_35() {
     let attention = ["aclnnSparseFlashAttentionVllm", "aclnnKvQuantSparseFlashAttentionVllm"];
-    let indexers = ["aclnnLightningIndexer", "aclnnQuantLightningIndexer", "aclnnVllmAscendQuantLightningIndexerV2"];
+    let indexers =
+        ["aclnnLightningIndexer", "aclnnQuantLightningIndexer", "aclnnVllmAscendQuantLightningIndexerV2"];
     sweep_package(V035, &[&attention[..], &indexers].concat());
 }
 
