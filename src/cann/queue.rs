@@ -170,7 +170,7 @@ impl Queue {
     pub fn run<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.check_alive()?;
         let result = self.enter().and_then(|_entered| work());
-        if let Err(cause @ Error::Device { .. }) = &result {
+        if let Err(cause @ (Error::Device { .. } | Error::OutOfMemory { .. })) = &result {
             self.abort(cause);
         }
         result

@@ -87,6 +87,14 @@ impl Communicator for Hccl {
     }
 }
 
+impl Drop for Hccl {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.queue.abort(&Error::Internal("its thread panicked".into()));
+        }
+    }
+}
+
 /// The ranks of one process, a thread and an NPU each. When one fails, the waits of the others end at once.
 ///
 /// ```no_run

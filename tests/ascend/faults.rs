@@ -1,7 +1,9 @@
 //! Whichever CANN call fails, every rank ends soon with an error or the right answer, and nothing leaks.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
+use ascend_sfa::backend::ascend::Options;
 use ascend_sfa::comm::hccl::ThreadRanks;
 use ascend_sfa::plan::{CacheFormat, GraphShape, LayerConfig};
 use ascend_sfa::{Error, Result};
@@ -40,8 +42,9 @@ fn fail_calls(config: LayerConfig, package: Package, kernels: bool) {
         let emulator = Emulator::start();
         // HCCL's own wait for a member whose HcclCommInitRootInfo failed cannot be cut short.
         emulator.set("connect_timeout_ms", "3000");
-        let ranks =
-            ThreadRanks::new(&cann(package, kernels), &config.topology, None, Default::default()).unwrap();
+        let mut options = Options::default();
+        options.timeout = Duration::from_secs(30);
+        let ranks = ThreadRanks::new(&cann(package, kernels), &config.topology, None, options).unwrap();
         arm(&emulator);
         let served: Vec<Result<Vec<Served>>> = on_each_rank(2, |rank| serve_by_replay(&trace, &ranks, rank));
         (emulator, served)
