@@ -190,9 +190,11 @@ impl Graph {
         // SAFETY: the stream is alive. This mode leaves other threads, such as other ranks, free to work.
         unsafe { acl!(runtime, aclmdlRICaptureBegin(stream, sys::ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL)) }?;
         let outcome = Error::catch_panic(work);
+        // `work` may have changed the context. The capture must end even if ours cannot be set again.
+        let reentered = queue.enter();
         // SAFETY: the stream is capturing, and the pointer is to a local.
-        let ended =
-            queue.enter().and_then(|_entered| unsafe { acl!(runtime, aclmdlRICaptureEnd(stream, &mut raw)) });
+        let ended = unsafe { acl!(runtime, aclmdlRICaptureEnd(stream, &mut raw)) };
+        let ended = reentered.map(drop).and(ended);
         let graph = (!raw.is_null()).then(|| {
             let owned = Owned::new(queue, Kind::Graph, raw);
             let mut releases = queue.releases();
