@@ -11,8 +11,9 @@ use crate::program::{self, Finished, spawn};
 static EXECUTABLES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.args(["build", "--offline", "--message-format=json", "--example", "npu_*"]);
-    if env!("ASCEND_SFA_TARGET") != env!("ASCEND_SFA_HOST") {
-        cargo.args(["--target", env!("ASCEND_SFA_TARGET")]);
+    let (target, host) = (env!("ASCEND_SFA_TARGET"), env!("ASCEND_SFA_HOST"));
+    if target != host {
+        cargo.args(["--target", target]);
     }
     let messages = program::finish(cargo.current_dir(env!("CARGO_MANIFEST_DIR")), b"").success();
     let executable =
