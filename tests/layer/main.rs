@@ -1,8 +1,13 @@
 //! The layer, the communicator and the cluster on the host backends.
 
+mod bad_input;
+mod cluster;
 #[path = "../common/mod.rs"]
 mod common;
+mod failures;
+mod field_faults;
 mod properties;
 #[path = "../common/spawn.rs"]
 #[allow(dead_code, reason = "only `emulated` is needed")]
 mod spawn;
+mod traffic;
