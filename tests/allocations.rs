@@ -2,7 +2,6 @@
 
 mod common;
 #[path = "common/spawn.rs"]
-#[allow(dead_code, reason = "only `emulated` is needed")]
 mod spawn;
 
 use std::alloc::{GlobalAlloc, Layout, System};

@@ -8,6 +8,5 @@ mod failures;
 mod field_faults;
 mod properties;
 #[path = "../common/spawn.rs"]
-#[allow(dead_code, reason = "only `emulated` is needed")]
 mod spawn;
 mod traffic;
