@@ -6,6 +6,7 @@
 #[allow(unsafe_code)]
 mod buffer;
 mod dtype;
+mod layout;
 mod tensor;
 #[allow(unsafe_code)]
 mod view;

@@ -4,6 +4,7 @@ mod batch;
 mod config;
 mod cost;
 mod metadata;
+mod metadata_lists;
 mod model;
 mod planner;
 pub(crate) mod schedule;

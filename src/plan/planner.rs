@@ -1,10 +1,9 @@
 //! The two public planning stages: batch to rows, and rows to metadata.
 
-use super::metadata::{self, Metadata};
 use super::step::{Row, Step};
 use super::tables::BlockSet;
 use super::words::Words;
-use super::{Batch, GraphShape, Limits};
+use super::{Batch, GraphShape, Limits, Metadata, metadata_lists};
 use crate::error::{Result, reserve};
 use crate::topology::{Coordinates, Topology};
 
@@ -36,7 +35,7 @@ impl Planner {
         Ok(Self {
             place: topology.coordinates(rank)?,
             step: Step::new(topology, limits)?,
-            words: Words::new(metadata::capacity(&topology, &limits))?,
+            words: Words::new(metadata_lists::capacity(&topology, &limits))?,
             gathered_blocks: BlockSet::new(limits.block_id_capacity(&topology))?,
             sorted_rows: reserve(limits.all_rows_capacity(&topology), "rows")?,
         })
@@ -82,13 +81,13 @@ impl Planner {
 
     /// Builds this rank's metadata from the rows.
     pub fn metadata(&mut self) -> Result<Metadata<'_>> {
-        metadata::build(&self.step, self.place, &mut self.words, &mut self.gathered_blocks)
+        metadata_lists::build(&self.step, self.place, &mut self.words, &mut self.gathered_blocks)
     }
 
     /// Builds the metadata of any rank, for tools that show them all.
     pub fn metadata_of(&mut self, rank: usize) -> Result<Metadata<'_>> {
         let place = self.step.topology.coordinates(rank)?;
-        metadata::build(&self.step, place, &mut self.words, &mut self.gathered_blocks)
+        metadata_lists::build(&self.step, place, &mut self.words, &mut self.gathered_blocks)
     }
 
     pub(crate) fn step(&self) -> &Step {

@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use ascend_sfa::backend::{Backend, CpuOptions, cpu, reference};
 use ascend_sfa::memory::DType;
 use ascend_sfa::plan::{
-    self, AttentionShape, CacheFormat, LayerConfig, Limits, QuerySplit, Route, Routes, Routing,
+    self, AttentionShape, Batch, CacheFormat, LayerConfig, Limits, Planner, QuerySplit, Request, Route,
+    Routes, Routing,
 };
 use ascend_sfa::topology::Topology;
 use fastrand::Rng;
@@ -88,11 +89,7 @@ fn assert_single_device_result(
 
 #[test]
 fn any_split_gives_the_single_rank_selection_and_output_on_the_cpu() {
-    let backend = |threads| {
-        let mut options = CpuOptions::default();
-        options.threads = Some(threads);
-        cpu(options).unwrap()
-    };
+    let backend = |threads| cpu(CpuOptions { threads: Some(threads), ..CpuOptions::default() }).unwrap();
     seeds(600)
         .for_each(|seed| assert_single_device_result(&random_trace(seed), backend, 1 + seed as usize % 2));
 }
@@ -167,5 +164,42 @@ fn with_the_query_split_on_each_pair_is_scored_exactly_once() {
                 ranks.iter().map(|steps| steps.as_ref().unwrap()[index].cost.scored_pairs).sum();
             assert_eq!(scored, pairs as u64, "{:?} {step:?}", trace.config);
         }
+    }
+}
+
+#[test]
+fn the_tightest_limits_that_admit_a_batch_have_room_for_its_plan() {
+    for seed in seeds(300) {
+        let mut rng = Rng::with_seed(4_000_000 + seed);
+        let mut config = random_config(&mut rng);
+        let longest = pick(&mut rng, &[4, 40, 3000]);
+        let sizes: Vec<_> = (0..rng.usize(1..60))
+            .map(|_| (rng.usize(..longest), pick(&mut rng, &[1, 1, 4, longest])))
+            .collect();
+        let blocks: Vec<i32> = (0..6000).collect();
+        let request = |&(computed, tokens): &(usize, usize)| {
+            let ids = &blocks[..(computed + tokens).div_ceil(config.topology.block_tokens())];
+            Request::new(
+                computed,
+                tokens,
+                if tokens < 5 && computed % 2 == 0 { computed } else { computed + tokens },
+                ids,
+            )
+        };
+        let requests: Vec<_> = sizes.iter().map(request).collect();
+        let batch = Batch::new(&requests);
+        config.limits = Limits::for_batch(&config.topology, &batch);
+        assert_eq!(
+            plan::cost(&config, &batch).map(|costs| costs.len()),
+            Ok(config.topology.stage_size()),
+            "{config:?}"
+        );
+        let mut planner = Planner::new(config.topology, config.limits, 0).unwrap();
+        planner.split(&batch).unwrap();
+        assert_eq!(
+            planner.metadata().map(|meta| meta.runs_as_prefill.len()),
+            Ok(requests.len()),
+            "{config:?}"
+        );
     }
 }

@@ -22,13 +22,18 @@ pub(super) struct Lane {
 }
 
 /// In the order of a rank's results: what one operator call gives is adjacent, and the widest audience is first.
-pub(super) const LANES: [Lane; 4] = [Lane::at(0), Lane::at(1), Lane::at(2), Lane::at(3)];
+pub(super) const LANES: [Lane; 4] = [
+    Lane { replicated: true, in_place: false },
+    Lane { replicated: false, in_place: false },
+    Lane::REPLICATED_IN_PLACE,
+    Lane::OWN_IN_PLACE,
+];
 
 impl Lane {
-    const fn at(index: usize) -> Self {
-        Self { replicated: index.is_multiple_of(2), in_place: index >= 2 }
-    }
+    pub const REPLICATED_IN_PLACE: Self = Self { replicated: true, in_place: true };
+    pub const OWN_IN_PLACE: Self = Self { replicated: false, in_place: true };
 
+    /// Its place in [`LANES`].
     pub fn index(self) -> usize {
         2 * usize::from(self.in_place) + usize::from(!self.replicated)
     }

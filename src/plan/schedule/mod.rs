@@ -4,8 +4,10 @@
 
 mod attention;
 mod builder;
+mod delivery;
 mod exchange;
 mod history;
+mod in_place;
 mod jobs;
 mod records;
 mod routes;
@@ -19,10 +21,11 @@ pub(crate) use attention::{Attention, Shards};
 pub(crate) use builder::{Pick, Region};
 pub(crate) use exchange::Exchange;
 pub(crate) use history::History;
+pub(crate) use in_place::InPlace;
 pub(crate) use records::{Field, Records};
 pub use routes::{RequestRoutes, Route};
 pub(crate) use rows::RowLists;
-pub(crate) use selection::{InPlace, Scoring, Selection};
+pub(crate) use selection::{Scoring, Selection};
 pub(crate) use transfer::{Shares, Transfer};
 
 use super::step::Step;
