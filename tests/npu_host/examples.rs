@@ -1,4 +1,4 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
@@ -12,9 +12,12 @@ static EXECUTABLES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.args(["build", "--offline", "--message-format=json", "--example", "npu_*"]);
     let (target, host) = (env!("ASCEND_SFA_TARGET"), env!("ASCEND_SFA_HOST"));
+    let mut folder = Path::new(env!("CARGO_BIN_EXE_ascend-sfa")).ancestors().nth(2).unwrap();
     if target != host {
         cargo.args(["--target", target]);
+        folder = folder.parent().unwrap();
     }
+    cargo.arg("--target-dir").arg(folder);
     let messages = program::finish(cargo.current_dir(env!("CARGO_MANIFEST_DIR")), b"").success();
     let executable =
         |line| serde_json::from_str::<Value>(line).unwrap()["executable"].as_str().map(PathBuf::from);
