@@ -168,8 +168,6 @@ fn widen_tail(target: &mut [f32], bytes: &[u8], dtype: DType, scale: f32) {
 #[derive(Default)]
 pub struct Upcoming(Vec<usize>);
 
-pub type Lines<'a> = std::slice::Iter<'a, usize>;
-
 impl Upcoming {
     pub fn lines(&mut self, source: &Source<'_>, slots: &[Slot]) -> Lines<'_> {
         let planes = match source {
@@ -184,6 +182,26 @@ impl Upcoming {
                 self.0.extend(lines.map(|line| line * CACHE_LINE));
             }
         }
-        self.0.iter()
+        Lines { addresses: &self.0, per_step: 0 }
+    }
+}
+
+pub struct Lines<'a> {
+    addresses: &'a [usize],
+    /// In units of 2^-16.
+    per_step: usize,
+}
+
+impl<'a> Lines<'a> {
+    /// Spreads the lines that are left over this many steps of arithmetic.
+    pub fn spread_over(&mut self, steps: usize) {
+        self.per_step = (self.addresses.len() << 16).div_ceil(steps.max(1));
+    }
+
+    /// The lines that are due in the next `steps`, but at most `most`.
+    #[inline(always)]
+    pub fn due(&mut self, steps: usize, most: usize) -> &'a [usize] {
+        let count = (steps * self.per_step).div_ceil(1 << 16).min(most).min(self.addresses.len());
+        self.addresses.split_off(..count).unwrap_or_default()
     }
 }

@@ -95,6 +95,7 @@ impl<S: Simd, const R: usize> Math for Tiled<S, R> {
 
     fn score(&self, pass: &mut Pass<'_>, query: &[f32], heads: usize, scores: &mut [f32]) {
         let rows = pass.block.depth + INDEX_EXTRA_ROWS;
+        pass.upcoming.spread_over(heads.div_ceil(2 * S::LANES) * BLOCK / R * pass.block.depth);
         for (index, panel) in cast_slice::<_, S::V>(query).chunks(2 * rows).enumerate() {
             let left = heads - index * 2 * S::LANES;
             by_width!(panel.len() > rows, self.score_panel(pass, panel, index == 0, left, scores));
@@ -102,6 +103,8 @@ impl<S: Simd, const R: usize> Math for Tiled<S, R> {
     }
 
     fn attend(&self, pass: &mut Pass<'_>, query: &[f32], width: usize, state: &mut [f32], first: bool) {
+        let panels = query.len().div_ceil(2 * S::LANES * pass.block.depth);
+        pass.upcoming.spread_over(panels * BLOCK / R * (pass.block.depth + width));
         let states = cast_slice_mut::<_, S::V>(state).chunks_mut(2 * state_rows(width));
         for (panel, state) in cast_slice::<_, S::V>(query).chunks(2 * pass.block.depth).zip(states) {
             by_width!(panel.len() > pass.block.depth, self.attend_panel(pass, panel, width, state, first));
@@ -125,8 +128,9 @@ impl<S: Simd, const R: usize> Tiled<S, R> {
         upcoming: &mut Lines<'_>,
     ) {
         let (groups, rest) = b.as_chunks::<UNROLL>();
+        let mut lines = upcoming.due(b.len(), groups.len()).iter();
         for group in groups {
-            if let Some(&line) = upcoming.next() {
+            if let Some(&line) = lines.next() {
                 self.0.prefetch(line);
             }
             let window = &a[..(UNROLL * STEP).max((R - 1) * ROW + (UNROLL - 1) * STEP + 1)];
@@ -190,9 +194,7 @@ impl<S: Simd, const R: usize> Tiled<S, R> {
         let (dots, (columns, extra)) =
             (dots.as_chunks_mut().0, panel.as_chunks::<N>().0.split_at(pass.block.depth));
         let (weights, exists) = (extra[0], extra[1]);
-        let mut upcoming = pass.upcoming.clone();
-        self.dot(dots, columns, pass.block, scores.len(), &mut upcoming);
-        pass.upcoming = upcoming;
+        self.dot(dots, columns, pass.block, scores.len(), &mut pass.upcoming);
         for ((score, running), dots) in scores.iter_mut().zip(running).zip(dots) {
             let mut sum = if first { zero } else { *running };
             for n in 0..N {
@@ -220,9 +222,9 @@ impl<S: Simd, const R: usize> Tiled<S, R> {
         state: &mut [S::V],
         first: bool,
     ) {
-        let (block, mut upcoming) = (pass.block, pass.upcoming.clone());
+        let (block, upcoming) = (pass.block, &mut pass.upcoming);
         let dots = cast_slice_mut::<_, S::V>(&mut pass.products.0[..BLOCK * MAX_PANEL]).as_chunks_mut().0;
-        self.dot::<N>(dots, panel.as_chunks().0, block, block.count, &mut upcoming);
+        self.dot::<N>(dots, panel.as_chunks().0, block, block.count, upcoming);
         let weights = &mut dots[..block.count];
         let softmax = self.exponentiate(weights);
 
@@ -233,7 +235,7 @@ impl<S: Simd, const R: usize> Tiled<S, R> {
         let shares = if first { None } else { Some(self.join(head, &softmax)) };
         for (index, tile) in values.as_chunks_mut::<R>().0[..width.div_ceil(R)].iter_mut().enumerate() {
             let mut sums = [[self.0.splat(0.0); N]; R];
-            self.accumulate::<N, 1, SLAB>(&mut sums, block.at(0, index * R), weights, &mut upcoming);
+            self.accumulate::<N, 1, SLAB>(&mut sums, block.at(0, index * R), weights, upcoming);
             if let Some(shares) = &shares {
                 for r in 0..R {
                     sums[r] = self.blend(tile[r], sums[r], shares);
@@ -241,7 +243,6 @@ impl<S: Simd, const R: usize> Tiled<S, R> {
             }
             *tile = sums;
         }
-        pass.upcoming = upcoming;
     }
 
     #[inline(always)]
