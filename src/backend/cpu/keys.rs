@@ -9,7 +9,7 @@ use crate::memory::{DType, HostBytes};
 use crate::plan::QUANT_GROUP;
 
 /// The keys in a block. A block of real keys takes about a quarter of a megabyte, so it stays in the L2 cache.
-pub const BLOCK: usize = 96;
+pub const BLOCK: usize = 72;
 /// The columns in a slab: few enough that a panel's share of them stays in a 32 KB L1 cache, a multiple of
 /// every tile height and vector length, and an odd number of cache lines, so that rows spread over its sets.
 pub const SLAB: usize = 144;
@@ -169,7 +169,8 @@ fn widen_tail(target: &mut [f32], bytes: &[u8], dtype: DType, scale: f32) {
 pub struct Upcoming(Vec<usize>);
 
 impl Upcoming {
-    pub fn lines(&mut self, source: &Source<'_>, slots: &[Slot]) -> Lines<'_> {
+    #[inline(always)]
+    pub fn lines<S: Simd>(&mut self, simd: S, source: &Source<'_>, slots: &[Slot]) -> Lines<'_> {
         let planes = match source {
             Source::Plain(left, right) => [Some(left), right.as_ref()],
             Source::Scaled { values: plane, .. } | Source::Packed { rows: plane, .. } => [Some(plane), None],
@@ -178,6 +179,7 @@ impl Upcoming {
         for plane in planes.into_iter().flatten() {
             for bytes in slots.iter().filter_map(|slot| plane.dense_row(slot)) {
                 let start = bytes.as_ptr().addr();
+                simd.prefetch(start);
                 let lines = start / CACHE_LINE..(start + bytes.len()).div_ceil(CACHE_LINE);
                 self.0.extend(lines.map(|line| line * CACHE_LINE));
             }

@@ -9,7 +9,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::keys::{BLOCK, Block, Lines, SLAB, Slot, Source};
+use super::keys::{BLOCK, Block, Lines, SLAB, Slot, Source, Upcoming};
 use super::scratch::Floats;
 use super::simd::Simd;
 use crate::error::Result;
@@ -55,6 +55,8 @@ pub trait Math: Send + Sync {
 
     fn fill(&self, block: &mut Block, source: &Source<'_>, slots: &[Slot]);
 
+    fn announce<'a>(&self, upcoming: &'a mut Upcoming, source: &Source<'_>, slots: &[Slot]) -> Lines<'a>;
+
     /// The index scores of the block's first keys, for a query with `heads` heads.
     fn score(&self, pass: &mut Pass<'_>, query: &[f32], heads: usize, scores: &mut [f32]);
 
@@ -91,6 +93,13 @@ impl<S: Simd, const R: usize> Math for Tiled<S, R> {
             #[inline(always)]
             || block.fill(self.0, source, slots),
         );
+    }
+
+    fn announce<'a>(&self, upcoming: &'a mut Upcoming, source: &Source<'_>, slots: &[Slot]) -> Lines<'a> {
+        self.0.vectorize(
+            #[inline(always)]
+            || upcoming.lines(self.0, source, slots),
+        )
     }
 
     fn score(&self, pass: &mut Pass<'_>, query: &[f32], heads: usize, scores: &mut [f32]) {

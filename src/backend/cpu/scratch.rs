@@ -74,7 +74,7 @@ impl Stream {
         let mut next = slots.chunks(BLOCK).skip(1);
         for (index, slots) in slots.chunks(BLOCK).enumerate() {
             math.fill(&mut self.block, source, slots);
-            let upcoming = self.upcoming.lines(source, next.next().unwrap_or_default());
+            let upcoming = math.announce(&mut self.upcoming, source, next.next().unwrap_or_default());
             visit(&mut Pass { block: &self.block, products: &mut self.products, upcoming }, index);
         }
     }
