@@ -149,8 +149,7 @@ impl Attention<'_> {
         queries: &[Query],
     ) -> Result<()> {
         let (sizes, state_floats) = (self.sizes, self.sizes.state_floats());
-        grow(&mut wave.slots, queries.len())?;
-        let slots = &mut wave.slots[..queries.len()];
+        let slots = grow(&mut wave.slots, queries.len())?;
         for ((query, token), slots) in queries.iter().zip(first..).zip(slots.iter_mut()) {
             self.locate(&mut crew.workers[0].row, token, query, slots);
         }

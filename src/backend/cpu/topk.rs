@@ -18,7 +18,8 @@ pub struct Best {
 
 impl Best {
     pub fn prepare(&mut self, k: usize) -> Result<()> {
-        grow(&mut self.kept, 2 * k + RUN).and_then(|()| grow(&mut self.ranked, 2 * k + RUN))
+        grow(&mut self.kept, 2 * k + RUN)?;
+        grow(&mut self.ranked, 2 * k + RUN).map(drop)
     }
 
     pub fn of(&mut self, scores: &[f32], k: usize) -> &[Candidate] {

@@ -1,5 +1,6 @@
 //! The glue between shards: the order of candidates, index remapping, and both merges.
 
+use super::scratch::{Scratch, grow};
 use crate::backend::{MergeCandidates, MergePartials, Shard};
 use crate::error::{Result, ensure};
 use crate::memory::{DType, Device, View};
@@ -41,96 +42,96 @@ pub(crate) fn keep_best(candidates: &mut Vec<Candidate>, k: usize) {
     candidates.sort_unstable_by_key(|candidate| candidate.position());
 }
 
-/// Writes `valid` to the front of row `token`, and -1 after it.
-fn store_padded(indices: View<'_>, token: usize, valid: &mut Vec<i32>) {
-    valid.resize(indices.dim(1), -1);
-    indices.store_ints(&[token], valid);
-    valid.clear();
-}
-
-pub fn list_visible(indices: View<'_>, counts: View<'_>) -> Result<()> {
+pub(super) fn list_visible(scratch: &mut Scratch, indices: View<'_>, counts: View<'_>) -> Result<()> {
     let (tokens, topk) = (indices.dim(0), indices.dim(1));
     Device::Host.output("indices", indices, DType::I32, &[tokens, topk])?;
     Device::Host.input("counts", counts, DType::I32, &[tokens])?;
-    let mut row = Vec::with_capacity(topk);
+    let row = grow(&mut scratch.ints, topk)?;
     for token in 0..tokens {
-        row.extend((0..counts.int(token)).take(topk));
-        store_padded(indices, token, &mut row);
+        let count = counts.int(token);
+        row.iter_mut().zip(0..).for_each(|(entry, x)| *entry = if x < count { x } else { -1 });
+        indices.store_ints(&[token], row);
     }
     Ok(())
 }
 
-pub fn remap(local: View<'_>, positions: View<'_>, shard: Shard) -> Result<()> {
+/// A divisor for positions. 32-bit division is several times faster, and no position reaches the limit.
+fn divisor(value: usize) -> u32 {
+    u32::try_from(value).unwrap_or(u32::MAX)
+}
+
+pub(super) fn remap(scratch: &mut Scratch, local: View<'_>, positions: View<'_>, shard: Shard) -> Result<()> {
     let shape @ [tokens, topk] = [positions.dim(0), positions.dim(1)];
     Device::Host.input("positions", positions, DType::I32, &shape)?;
     Device::Host.output("local", local, DType::I32, &shape)?;
-    let Shard { index, count, interleave } = shard;
-    if count == 1 {
+    if shard.count == 1 {
         // As in vllm-ascend, a lone shard's rows stay as they are, holes included.
         local.copy_from(&positions);
         return Ok(());
     }
-    let (mut row, mut kept) = (vec![0; topk], Vec::with_capacity(topk));
+    let (count, interleave) = (divisor(shard.count), divisor(shard.interleave));
+    let row = grow(&mut scratch.ints, topk)?;
     for token in 0..tokens {
-        positions.load_ints(&[token], &mut row);
-        let owned =
-            row.iter().filter_map(|&x| usize::try_from(x).ok()).filter(|x| x / interleave % count == index);
-        kept.extend(owned.map(|x| (x / interleave / count * interleave + x % interleave) as i32));
-        store_padded(local, token, &mut kept);
+        positions.load_ints(&[token], row);
+        let mut kept = 0;
+        // Without a branch, since the owner of a selected key cannot be predicted.
+        for i in 0..topk {
+            let x = row[i];
+            let (run, offset) = (x as u32 / interleave, x as u32 % interleave);
+            row[kept] = (run / count * interleave + offset) as i32;
+            kept += usize::from((x >= 0) & ((run % count) as usize == shard.index));
+        }
+        row[kept..].fill(-1);
+        local.store_ints(&[token], row);
     }
     Ok(())
 }
 
-pub fn candidates(op: &MergeCandidates<'_>) -> Result<()> {
-    let (shards, topk, interleave) = (op.candidates.dim(0), op.candidates.dim(2), op.interleave as u128);
-    let (mut locals, mut scores) = (vec![0; topk], vec![0.0f32; topk]);
-    let (mut pool, mut row) = (Vec::with_capacity(shards * topk), Vec::with_capacity(topk));
+pub(super) fn candidates(scratch: &mut Scratch, op: &MergeCandidates<'_>) -> Result<()> {
+    let (shards, topk, interleave) = (op.candidates.dim(0), op.candidates.dim(2), divisor(op.interleave));
+    let (row, scores) = (grow(&mut scratch.ints, topk)?, grow(&mut scratch.floats, topk)?);
+    let pool = &mut scratch.candidates;
+    grow(pool, shards * topk)?;
     for token in 0..op.candidates.dim(1) {
+        pool.clear();
         for shard in 0..shards {
-            op.candidates.load_ints(&[shard, token], &mut locals);
-            op.scores.load_row(&[shard, token], bytemuck::cast_slice_mut(&mut scores));
-            for (&y, &score) in locals.iter().zip(&scores).filter(|(y, _)| **y >= 0) {
-                let (run, offset) = (y as usize / op.interleave, y as usize % op.interleave);
-                let x = (run as u128 * shards as u128 + shard as u128) * interleave + offset as u128;
-                ensure!(
-                    x <= i32::MAX as u128,
-                    "candidates",
-                    "local position {y} of shard {shard} is past int32"
-                );
+            op.candidates.load_ints(&[shard, token], row);
+            op.scores.load_row(&[shard, token], bytemuck::cast_slice_mut(scores));
+            for (&y, &score) in row.iter().zip(&*scores).filter(|(y, _)| **y >= 0) {
+                let (run, offset) = (u128::from(y as u32 / interleave), u128::from(y as u32 % interleave));
+                let x = (run * shards as u128 + shard as u128) * u128::from(interleave) + offset;
+                let fits = x <= i32::MAX as u128;
+                ensure!(fits, "candidates", "local position {y} of shard {shard} is past int32");
                 pool.push(Candidate::new(score, x as u32));
             }
         }
-        keep_best(&mut pool, topk);
-        row.extend(pool.drain(..).map(|candidate| candidate.position() as i32));
-        store_padded(op.indices, token, &mut row);
+        keep_best(pool, topk);
+        row.fill(-1);
+        row.iter_mut().zip(&*pool).for_each(|(entry, best)| *entry = best.position() as i32);
+        op.indices.store_ints(&[token], row);
     }
     Ok(())
 }
 
-pub fn partials(op: &MergePartials<'_>) {
+pub(super) fn partials(scratch: &mut Scratch, op: &MergePartials<'_>) -> Result<()> {
     let [shards, tokens, heads, width] = std::array::from_fn(|axis| op.parts.dim(axis));
-    let (mut part_lse, mut lse) = (vec![0.0f32; shards], vec![0.0f32; heads]);
-    let (mut part, mut sum, mut bytes) = (vec![0.0; width], vec![0.0; width], Vec::new());
-    let lse_by_shard = op.part_lse.swap_axes(0, 2);
-    for token in 0..tokens {
-        for (head, lse) in lse.iter_mut().enumerate() {
-            lse_by_shard.load_row(&[head, token], bytemuck::cast_slice_mut(&mut part_lse));
-            // NaN counts as filled, so that a request with a NaN shows it as it would on one device.
-            let filled =
-                || part_lse.iter().enumerate().filter(|&(_, &lse)| !(lse <= -1e38 || lse == f32::INFINITY));
-            let peak = filled().fold(f32::NEG_INFINITY, |peak, (_, &lse)| peak.max(lse));
-            let total: f32 = filled().map(|(_, lse)| (lse - peak).exp()).sum();
-            sum.fill(0.0);
-            for (shard, lse) in filled() {
-                let weight = (lse - peak).exp() / total;
-                op.parts.load_floats(&[shard, token, head], &mut part, &mut bytes);
-                sum.iter_mut().zip(&part).for_each(|(sum, value)| *sum += weight * value);
-            }
-            op.out.store_floats(&[token, head], &sum, &mut bytes);
-            *lse = peak + total.ln();
+    let (part_lse, rows) = grow(&mut scratch.floats, shards + 2 * width)?.split_at_mut(shards);
+    let (part, sum) = rows.split_at_mut(width);
+    let (lse_by_shard, lse) = (op.part_lse.swap_axes(0, 2), op.lse.map(|lse| lse.insert_axis(2)));
+    for (token, head) in (0..tokens).flat_map(|token| (0..heads).map(move |head| (token, head))) {
+        lse_by_shard.load_row(&[head, token], bytemuck::cast_slice_mut(part_lse));
+        // NaN counts as filled, so that a request with a NaN shows it as it would on one device.
+        let filled = || part_lse.iter().enumerate().filter(|&(_, &lse)| !(lse <= -1e38 || lse == f32::INFINITY));
+        let peak = filled().fold(f32::NEG_INFINITY, |peak, (_, &lse)| peak.max(lse));
+        let total: f32 = filled().map(|(_, lse)| (lse - peak).exp()).sum();
+        sum.fill(0.0);
+        for (shard, lse) in filled() {
+            let weight = (lse - peak).exp() / total;
+            op.parts.load_floats(&[shard, token, head], part, &mut scratch.bytes);
+            sum.iter_mut().zip(&*part).for_each(|(sum, value)| *sum += weight * value);
         }
-        if let Some(target) = op.lse {
-            target.store_row(&[token], bytemuck::cast_slice(&lse));
-        }
+        op.out.store_floats(&[token, head], sum, &mut scratch.bytes);
+        lse.inspect(|lse| lse.store_row(&[token, head], &(peak + total.ln()).to_ne_bytes()));
     }
+    Ok(())
 }

@@ -4,13 +4,16 @@ mod merge;
 mod movement;
 mod quantize;
 mod queries;
+mod scratch;
 
 pub(crate) use merge::{Candidate, keep_best};
 pub(crate) use quantize::{quantize_row, unpack_row};
 pub(crate) use queries::Query;
+pub(crate) use scratch::grow;
 
+use self::scratch::Scratch;
 use super::{Attend, Backend, MainKeys, MergeCandidates, MergePartials, Select, Shard, Support, sealed};
-use crate::error::{Result, ensure, reserve};
+use crate::error::{Result, ensure};
 use crate::memory::{Buffer, Device, View};
 use crate::plan::LayerConfig;
 
@@ -28,12 +31,13 @@ pub(crate) trait Kernels: Send {
 pub(crate) struct Host<K> {
     kernels: K,
     queries: Vec<Query>,
+    scratch: Scratch,
     scored_pairs: u64,
 }
 
 impl<K: Kernels + 'static> Host<K> {
     pub fn boxed(kernels: K) -> Box<dyn Backend> {
-        Box::new(Self { kernels, queries: Vec::new(), scored_pairs: 0 })
+        Box::new(Self { kernels, queries: Vec::new(), scratch: Scratch::default(), scored_pairs: 0 })
     }
 }
 
@@ -85,20 +89,20 @@ impl<K: Kernels> Backend for Host<K> {
     }
 
     fn pack_int8(&mut self, packed: View<'_>, latent: View<'_>, rope: View<'_>) -> Result<()> {
-        quantize::pack_rows(packed, latent, rope)
+        quantize::pack_rows(&mut self.scratch, packed, latent, rope)
     }
 
     fn quantize_keys(&mut self, keys: View<'_>, scales: View<'_>, source: View<'_>) -> Result<()> {
-        quantize::quantize_keys(keys, scales, source)
+        quantize::quantize_keys(&mut self.scratch, keys, scales, source)
     }
 
     fn list_visible(&mut self, indices: View<'_>, counts: View<'_>) -> Result<()> {
-        merge::list_visible(indices, counts)
+        merge::list_visible(&mut self.scratch, indices, counts)
     }
 
     fn select(&mut self, op: &Select<'_>) -> Result<()> {
         op.check(Device::Host)?;
-        queries::resolve(&mut self.queries, op.q.dim(0), &op.rows, op.visible.is_none(), op.cache.keys)?;
+        queries::resolve(&mut self.scratch, &mut self.queries, op.q.dim(0), &op.rows, op.visible.is_none(), op.cache.keys)?;
         if let Some(visible) = op.visible {
             queries::narrow(&mut self.queries, visible.counts)?;
         }
@@ -107,39 +111,28 @@ impl<K: Kernels> Backend for Host<K> {
     }
 
     fn merge_candidates(&mut self, op: &MergeCandidates<'_>) -> Result<()> {
-        op.check(Device::Host).and_then(|()| merge::candidates(op))
+        op.check(Device::Host).and_then(|()| merge::candidates(&mut self.scratch, op))
     }
 
     fn remap(&mut self, local: View<'_>, positions: View<'_>, shard: Shard) -> Result<()> {
         ensure!(shard.index < shard.count && shard.interleave > 0, "shard", "{shard:?} is not a shard");
-        merge::remap(local, positions, shard)
+        merge::remap(&mut self.scratch, local, positions, shard)
     }
 
     fn attend(&mut self, op: &Attend<'_>) -> Result<()> {
         op.check(Device::Host)?;
         let (MainKeys::Plain { latent: pages, .. } | MainKeys::Packed(pages)) = op.cache;
-        queries::resolve(&mut self.queries, op.q_nope.dim(0), &op.rows, op.causal, pages)?;
+        queries::resolve(&mut self.scratch, &mut self.queries, op.q_nope.dim(0), &op.rows, op.causal, pages)?;
         self.kernels.attend(op, &self.queries)
     }
 
     fn merge_partials(&mut self, op: &MergePartials<'_>) -> Result<()> {
-        op.check(Device::Host).map(|()| merge::partials(op))
+        op.check(Device::Host).and_then(|()| merge::partials(&mut self.scratch, op))
     }
 
     fn scored_pairs(&self) -> u64 {
         self.scored_pairs
     }
-}
-
-/// Lengthens reused working memory to at least `len` items. It keeps none of its contents if it has to grow.
-pub(crate) fn grow<T: Clone + Default>(items: &mut Vec<T>, len: usize) -> Result<()> {
-    if items.capacity() < len {
-        *items = Vec::new();
-        // With some slack, as a context grows by a little at every step.
-        *items = reserve(len.saturating_add(len / 8), "the CPU's working memory")?;
-    }
-    items.resize(len.max(items.len()), T::default());
-    Ok(())
 }
 
 /// Element access on host views, for the code that is not speed-critical.

@@ -1,5 +1,6 @@
 //! Symmetric int8 quantisation, in the vendor's cache layouts.
 
+use super::scratch::{Scratch, grow};
 use crate::error::{Result, ensure};
 use crate::memory::{DType, Device, View};
 use crate::plan::{QUANT_GROUP, packed_row_bytes};
@@ -28,35 +29,35 @@ pub(crate) fn unpack_row(row: &[u8], dtype: DType, latent: &mut [f32], rope: &mu
     }
 }
 
-pub fn pack_rows(packed: View<'_>, latent: View<'_>, rope: View<'_>) -> Result<()> {
+pub(super) fn pack_rows(scratch: &mut Scratch, packed: View<'_>, latent: View<'_>, rope: View<'_>) -> Result<()> {
     let (tokens, width, dtype) = check_source("latent", latent)?;
     Device::Host.input("rope", rope, dtype, &[tokens, rope.dim(1)])?;
-    let mut row = vec![0; packed_row_bytes(width, rope.dim(1), dtype)];
+    let row = grow(&mut scratch.packed, packed_row_bytes(width, rope.dim(1), dtype))?;
     Device::Host.output("packed", packed, DType::I8, &[tokens, row.len()])?;
-    let (mut values, mut bytes) = (vec![0.0; width], Vec::new());
+    let (values, bytes) = (grow(&mut scratch.floats, width)?, &mut scratch.bytes);
     for token in 0..tokens {
         let (quantised, rest) = row.split_at_mut(width);
         let (rope_bytes, scales) = rest.split_at_mut(rope.dim(1) * dtype.size());
-        latent.load_floats(&[token], &mut values, &mut bytes);
+        latent.load_floats(&[token], values, bytes);
         for (group, scale) in values.chunks_mut(QUANT_GROUP).zip(scales.as_chunks_mut().0) {
             *scale = quantize_row(group).to_ne_bytes();
         }
-        DType::I8.encode(&values, quantised);
+        DType::I8.encode(values, quantised);
         rope.load_row(&[token], rope_bytes);
-        packed.store_row(&[token], &row);
+        packed.store_row(&[token], row);
     }
     Ok(())
 }
 
-pub fn quantize_keys(keys: View<'_>, scales: View<'_>, source: View<'_>) -> Result<()> {
+pub(super) fn quantize_keys(scratch: &mut Scratch, keys: View<'_>, scales: View<'_>, source: View<'_>) -> Result<()> {
     let (tokens, width, _) = check_source("source", source)?;
     Device::Host.output("keys", keys, DType::I8, &[tokens, width])?;
     Device::Host.output("scales", scales, DType::F16, &[tokens, 1])?;
-    let (mut values, mut bytes) = (vec![0.0; width], Vec::new());
+    let (values, bytes) = (grow(&mut scratch.floats, width)?, &mut scratch.bytes);
     for token in 0..tokens {
-        source.load_floats(&[token], &mut values, &mut bytes);
-        scales.store_floats(&[token], &[quantize_row(&mut values)], &mut bytes);
-        keys.store_floats(&[token], &values, &mut bytes);
+        source.load_floats(&[token], values, bytes);
+        scales.store_floats(&[token], &[quantize_row(values)], bytes);
+        keys.store_floats(&[token], values, bytes);
     }
     Ok(())
 }

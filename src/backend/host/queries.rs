@@ -1,5 +1,6 @@
 //! Turns rows into each query's visible keys, checking every length and table entry on the way.
 
+use super::scratch::{Scratch, grow};
 use crate::backend::Rows;
 use crate::error::{Result, ensure};
 use crate::memory::View;
@@ -11,7 +12,8 @@ pub(crate) struct Query {
     pub visible: usize,
 }
 
-pub fn resolve(
+pub(super) fn resolve(
+    scratch: &mut Scratch,
     queries: &mut Vec<Query>,
     tokens: usize,
     rows: &Rows<'_>,
@@ -19,7 +21,6 @@ pub fn resolve(
     pages: View<'_>,
 ) -> Result<()> {
     let (page_count, block_size) = (pages.dim(0), pages.dim(1));
-    let mut table = Vec::new();
     queries.clear();
     for row in 0..rows.seq_lens.dim(0) {
         let (start, end, len) = (queries.len(), rows.cum_query_lens.int(row), rows.seq_lens.int(row));
@@ -34,8 +35,8 @@ pub fn resolve(
                 "seq_lens",
                 "entry {row} is {len}, but block_table has {columns} columns of {block_size}"
             );
-            table.resize(used, 0);
-            rows.block_table.narrow(1, 0..used)?.load_ints(&[row], &mut table);
+            let table = grow(&mut scratch.ints, used)?;
+            rows.block_table.narrow(1, 0..used)?.load_ints(&[row], table);
             for (column, &page) in table.iter().enumerate() {
                 let held = usize::try_from(page).is_ok_and(|page| page < page_count);
                 ensure!(
