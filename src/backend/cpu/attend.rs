@@ -6,10 +6,10 @@
 use std::ops::Range;
 
 use super::Cpu;
-use super::keys::{BLOCK, Slot, Source, Table, row};
+use super::keys::{BLOCK, Slot, Source, Table};
 use super::math::{Math, STATE_EXTRA_ROWS, state_rows};
-use super::panels::{Panels, write_lane};
-use super::scratch::{RowBuffer, Wave, Worker};
+use super::panels::{Panels, row, transpose, widen};
+use super::scratch::{Staging, Wave, Worker};
 use super::threads::Crew;
 use crate::backend::host::{Query, grow};
 use crate::backend::{Attend, MainKeys};
@@ -109,6 +109,7 @@ impl Attention<'_> {
         grow(&mut wave.results, queries.len() * sizes.result_bytes())?;
         for worker in crew.workers.iter_mut() {
             worker.stream.prepare(sizes.depth)?;
+            worker.staging.values.grow(sizes.panels.full * sizes.depth)?;
             worker.query.grow(sizes.query_floats())?;
             worker.state.grow(sizes.state_floats())?;
         }
@@ -123,21 +124,21 @@ impl Attention<'_> {
     }
 
     fn whole_query(&self, worker: &mut Worker, token: usize, query: &Query, result: &mut [u8]) {
-        let (Worker { stream, row, slots, query: panels, state, .. }, sizes) = (worker, self.sizes);
-        self.locate(row, token, query, slots);
+        let (Worker { stream, staging, slots, query: panels, state, .. }, sizes) = (worker, self.sizes);
+        self.locate(staging, token, query, slots);
         if slots.is_empty() {
             return self.finish_empty(result);
         }
         let (panels, state) = (&mut panels[..sizes.query_floats()], &mut state[..sizes.state_floats()]);
         for (heads, panel) in sizes.panels.split(panels, sizes.depth) {
-            self.transpose(row, token, heads, panel);
+            self.load_panel(staging, token, heads, panel);
         }
         stream.run(self.math, &self.source, slots, |pass, block| {
             self.math.attend(pass, panels, sizes.width, state, block == 0)
         });
         let results = result.chunks_mut(sizes.panels.full * sizes.head_bytes());
         for ((_, state), result) in sizes.panels.split(state, state_rows(sizes.width)).zip(results) {
-            self.finish(row, state, result);
+            self.finish(staging, state, result);
         }
     }
 
@@ -151,7 +152,7 @@ impl Attention<'_> {
         let (sizes, state_floats) = (self.sizes, self.sizes.state_floats());
         let slots = grow(&mut wave.slots, queries.len())?;
         for ((query, token), slots) in queries.iter().zip(first..).zip(slots.iter_mut()) {
-            self.locate(&mut crew.workers[0].row, token, query, slots);
+            self.locate(&mut crew.workers[0].staging, token, query, slots);
         }
         let partial_floats = |slots: &Vec<Slot>| slots.len().div_ceil(BLOCK) * state_floats;
         let total: usize = slots.iter().map(partial_floats).sum();
@@ -162,7 +163,7 @@ impl Attention<'_> {
         let tasks =
             tasks.flat_map(|(token, query)| sizes.panels.split(query, sizes.depth).map(move |p| (token, p)));
         crew.run(tasks, |worker, (token, (heads, panel))| {
-            self.transpose(&mut worker.row, token, heads, panel)
+            self.load_panel(&mut worker.staging, token, heads, panel)
         });
 
         let blocks = (total / state_floats).div_ceil(4 * crew.workers.len()).max(1);
@@ -193,8 +194,8 @@ impl Attention<'_> {
     }
 
     /// The slots of the selected keys that the query sees.
-    fn locate(&self, buffer: &mut RowBuffer, token: usize, query: &Query, slots: &mut Vec<Slot>) {
-        let indices = row(&self.indices, &[token], &mut buffer.bytes).as_chunks().0;
+    fn locate(&self, staging: &mut Staging, token: usize, query: &Query, slots: &mut Vec<Slot>) {
+        let indices = row(&self.indices, &[token], &mut staging.bytes).as_chunks().0;
         // Read as unsigned, a negative index is past every length.
         let visible =
             indices.iter().map(|&x| u32::from_ne_bytes(x)).filter(|&x| (x as usize) < query.visible);
@@ -202,19 +203,19 @@ impl Attention<'_> {
         slots.extend(visible.map(|x| self.table.slot(query.row, x)));
     }
 
-    fn transpose(&self, buffer: &mut RowBuffer, token: usize, heads: Range<usize>, panel: &mut [f32]) {
-        let (width, per_group) = (self.sizes.panels.width(&heads), self.q_nope.dim(2));
-        if heads.len() < width {
-            panel.fill(0.0);
-        }
-        let (nope, rope) = panel.split_at_mut(self.sizes.width * width);
-        for (lane, head) in heads.enumerate() {
+    fn load_panel(&self, staging: &mut Staging, token: usize, heads: Range<usize>, panel: &mut [f32]) {
+        let (Sizes { width, depth, .. }, per_group) = (self.sizes, self.q_nope.dim(2));
+        let (real, padding) = staging.values[..panel.len()].split_at_mut(heads.len() * depth);
+        padding.fill(0.0);
+        for (head, values) in heads.zip(real.chunks_mut(depth)) {
             let index = [token, head / per_group, head % per_group];
-            write_lane(nope, width, lane, buffer.widen(&self.q_nope, &index), self.scale);
+            widen(values, &self.q_nope, &index, &mut staging.bytes);
             if let Some(q_rope) = &self.q_rope {
-                write_lane(rope, width, lane, buffer.widen(q_rope, &index), self.scale);
+                widen(&mut values[width..], q_rope, &index, &mut staging.bytes);
             }
+            values.iter_mut().for_each(|value| *value *= self.scale);
         }
+        transpose(panel, &staging.values[..panel.len()], depth);
     }
 
     /// Folds one panel of each block's state, and finishes it.
@@ -226,20 +227,20 @@ impl Attention<'_> {
         let Some(first) = parts.next() else { return self.finish_empty(result) };
         state.copy_from_slice(first);
         parts.for_each(|part| self.math.fold(state, part, self.sizes.width));
-        self.finish(&mut worker.row, state, result);
+        self.finish(&mut worker.staging, state, result);
     }
 
     /// Turns one panel's state into its heads' results.
-    fn finish(&self, buffer: &mut RowBuffer, state: &[f32], results: &mut [u8]) {
+    fn finish(&self, staging: &mut Staging, state: &[f32], results: &mut [u8]) {
         let Sizes { dtype, width, .. } = self.sizes;
         let lanes = state.len() / state_rows(width);
-        buffer.values.resize(width, 0.0);
-        for (lane, result) in results.chunks_mut(self.sizes.head_bytes()).enumerate() {
+        transpose(&mut staging.values, &state[STATE_EXTRA_ROWS * lanes..][..width * lanes], lanes);
+        let heads = staging.values.chunks_mut(width).zip(results.chunks_mut(self.sizes.head_bytes()));
+        for (lane, (values, result)) in heads.enumerate() {
             let (peak, total) = (state[lane], state[lanes + lane]);
-            let (sums, factor) = (state[STATE_EXTRA_ROWS * lanes..].chunks_exact(lanes), total.recip());
-            buffer.values.iter_mut().zip(sums).for_each(|(value, sums)| *value = sums[lane] * factor);
-            let (out, lse) = result.split_at_mut(width * dtype.size());
-            dtype.encode(&buffer.values, out);
+            let (factor, (out, lse)) = (total.recip(), result.split_at_mut(width * dtype.size()));
+            values.iter_mut().for_each(|value| *value *= factor);
+            dtype.encode(values, out);
             lse.copy_from_slice(&(peak + total.ln()).to_ne_bytes());
         }
     }

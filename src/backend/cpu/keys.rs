@@ -8,12 +8,11 @@ use crate::error::Result;
 use crate::memory::{DType, HostBytes};
 use crate::plan::QUANT_GROUP;
 
-/// The keys in a block. A block of real keys takes about a quarter of a megabyte, so it stays in the L2 cache.
+/// The keys in a block. At real widths it stays in a 512 KB L2 cache beside the next one's rows.
 pub const BLOCK: usize = 72;
 /// The columns in a slab: few enough that a panel's share of them stays in a 32 KB L1 cache, a multiple of
 /// every tile height and vector length, and an odd number of cache lines, so that rows spread over its sets.
 pub const SLAB: usize = 144;
-const CACHE_LINE: usize = 64;
 
 /// A key's page, and its row there.
 pub type Slot = [usize; 2];
@@ -63,7 +62,7 @@ pub struct Block {
     pub count: usize,
     /// The values in a key.
     pub depth: usize,
-    spare: Vec<u8>,
+    spare: [Vec<u8>; 2],
 }
 
 impl Block {
@@ -80,30 +79,37 @@ impl Block {
         &self.values[offset(key, column)..]
     }
 
-    #[inline(always)]
     pub fn fill<S: Simd>(&mut self, simd: S, source: &Source<'_>, slots: &[Slot]) {
         self.count = slots.len();
-        let (values, spare) = (&mut *self.values, &mut self.spare);
-        for (key, slot) in slots.iter().enumerate() {
-            match source {
-                Source::Plain(left, right) => {
-                    put(simd, values, [key, 0], row(left, slot, spare), left.dtype(), 1.0);
-                    if let Some(right) = right {
-                        put(simd, values, [key, left.dim(2)], row(right, slot, spare), right.dtype(), 1.0);
-                    }
+        let (mut rows, mut scales) = ([&[][..]; BLOCK], [1.0; BLOCK]);
+        let (rows, [spare, other_spare]) = (&mut rows[..slots.len()], &mut self.spare);
+        let mut block = Filling { simd, values: &mut self.values };
+        match source {
+            Source::Plain(left, right) => {
+                find_rows(rows, left, slots, spare);
+                block.put(0..left.dim(2), rows, 0, left.dtype(), &scales);
+                if let Some(right) = right {
+                    find_rows(rows, right, slots, other_spare);
+                    block.put(left.dim(2)..self.depth, rows, 0, right.dtype(), &scales);
                 }
-                Source::Scaled { values: plane, scales } => {
-                    let scale = load::<half::f16>(row(scales, slot, spare)).to_f32();
-                    put(simd, values, [key, 0], row(plane, slot, spare), DType::I8, scale);
-                }
-                &Source::Packed { ref rows, width, rope_type } => {
-                    let (latent, rest) = row(rows, slot, spare).split_at(width);
-                    let (rope, scales) = rest.split_at((self.depth - width) * rope_type.size());
-                    for (group, bytes) in latent.chunks(QUANT_GROUP).enumerate() {
-                        let scale = load(&scales[group * size_of::<f32>()..]);
-                        put(simd, values, [key, group * QUANT_GROUP], bytes, DType::I8, scale);
-                    }
-                    put(simd, values, [key, width], rope, rope_type, 1.0);
+            }
+            Source::Scaled { values, scales: plane } => {
+                find_rows(rows, plane, slots, other_spare);
+                scales
+                    .iter_mut()
+                    .zip(&*rows)
+                    .for_each(|(scale, row)| *scale = load::<half::f16>(row).to_f32());
+                find_rows(rows, values, slots, spare);
+                block.put(0..self.depth, rows, 0, DType::I8, &scales);
+            }
+            &Source::Packed { rows: ref plane, width, rope_type } => {
+                find_rows(rows, plane, slots, spare);
+                block.put(width..self.depth, rows, width, rope_type, &scales);
+                let first_scale = width + (self.depth - width) * rope_type.size();
+                for (group, start) in (0..width).step_by(QUANT_GROUP).enumerate() {
+                    let at = first_scale + group * size_of::<f32>();
+                    scales.iter_mut().zip(&*rows).for_each(|(scale, row)| *scale = load(&row[at..]));
+                    block.put(start..width.min(start + QUANT_GROUP), rows, start, DType::I8, &scales);
                 }
             }
         }
@@ -115,95 +121,76 @@ fn offset(key: usize, column: usize) -> usize {
     (column / SLAB * BLOCK + key) * SLAB + column % SLAB
 }
 
-/// The last-axis row at `index`, copied to `spare` only if it is strided.
+/// The rows of `plane` at `slots`, unless their elements lie apart.
 #[inline(always)]
-pub fn row<'a>(plane: &HostBytes<'a>, index: &[usize], spare: &'a mut Vec<u8>) -> &'a [u8] {
-    plane.dense_row(index).unwrap_or_else(|| {
-        spare.resize(plane.dim(index.len()) * plane.dtype().size(), 0);
-        plane.load_row(index, spare);
-        spare
-    })
+pub fn dense_rows<'a>(plane: &HostBytes<'a>, slots: &[Slot]) -> Option<impl Iterator<Item = &'a [u8]>> {
+    let len = plane.dense_row(slots.first()?)?.len();
+    let (bytes, [page_stride, row_stride, ..]) = plane.raw();
+    Some(slots.iter().map(move |[page, row]| &bytes[page * page_stride + row * row_stride..][..len]))
 }
 
-/// Widens `bytes` into a key from `column` on. Only int8 values are scaled.
-#[inline(always)]
-fn put<S: Simd>(simd: S, block: &mut [f32], at: [usize; 2], mut bytes: &[u8], dtype: DType, scale: f32) {
-    let [key, mut column] = at;
-    macro_rules! widen {
-        ($size:literal, |$vector:ident| $wide:expr) => {
-            while !bytes.is_empty() {
-                let len = (bytes.len() / $size).min(SLAB - column % SLAB);
-                let (piece, rest) = bytes.split_at(len * $size);
-                let target = &mut block[offset(key, column)..][..len];
-                for (lanes, $vector) in
-                    target.chunks_exact_mut(S::LANES).zip(piece.chunks_exact(S::LANES * $size))
-                {
-                    lanes.copy_from_slice(bytemuck::cast_slice(&[$wide]));
-                }
-                let whole = len - len % S::LANES;
-                if whole < len {
-                    widen_tail(&mut target[whole..], &piece[whole * $size..], dtype, scale);
-                }
-                (bytes, column) = (rest, column + len);
-            }
-        };
+/// Points `rows` at the rows of `plane`, or at copies in `spare` if they are not dense.
+fn find_rows<'a>(rows: &mut [&'a [u8]], plane: &HostBytes<'a>, slots: &[Slot], spare: &'a mut Vec<u8>) {
+    if let Some(found) = dense_rows(plane, slots) {
+        return rows.iter_mut().zip(found).for_each(|(row, found)| *row = found);
     }
-    match dtype {
-        DType::Bf16 => widen!(2, |vector| simd.widen_bf16(vector)),
-        DType::F16 => widen!(2, |vector| simd.widen_f16(vector)),
-        DType::I8 => widen!(1, |vector| simd.mul(simd.widen_i8(vector), simd.splat(scale))),
-        _ => widen!(4, |vector| load::<S::V>(vector)),
+    let len = plane.dim(2) * plane.dtype().size();
+    spare.resize(slots.len() * len, 0);
+    for ((row, slot), copy) in rows.iter_mut().zip(slots).zip(spare.chunks_mut(len)) {
+        plane.load_row(slot, copy);
+        *row = copy;
     }
 }
 
-#[inline(never)]
-fn widen_tail(target: &mut [f32], bytes: &[u8], dtype: DType, scale: f32) {
-    dtype.decode(bytes, target);
-    target.iter_mut().for_each(|value| *value *= scale);
+struct Filling<'a, S> {
+    simd: S,
+    values: &'a mut [f32],
 }
 
-/// The cache lines of the next block, which the arithmetic on this one asks for one by one.
-///
-/// Keys are scattered, so the hardware cannot foresee them, and a burst of requests would stall the core.
-#[derive(Default)]
-pub struct Upcoming(Vec<usize>);
-
-impl Upcoming {
-    #[inline(always)]
-    pub fn lines<S: Simd>(&mut self, simd: S, source: &Source<'_>, slots: &[Slot]) -> Lines<'_> {
-        let planes = match source {
-            Source::Plain(left, right) => [Some(left), right.as_ref()],
-            Source::Scaled { values: plane, .. } | Source::Packed { rows: plane, .. } => [Some(plane), None],
-        };
-        self.0.clear();
-        for plane in planes.into_iter().flatten() {
-            for bytes in slots.iter().filter_map(|slot| plane.dense_row(slot)) {
-                let start = bytes.as_ptr().addr();
-                simd.prefetch(start);
-                let lines = start / CACHE_LINE..(start + bytes.len()).div_ceil(CACHE_LINE);
-                self.0.extend(lines.map(|line| line * CACHE_LINE));
+impl<S: Simd> Filling<'_, S> {
+    /// Widens each row, from byte `start` on, into `columns` of its key. `scales` apply to int8 values.
+    fn put(
+        &mut self,
+        mut columns: Range<usize>,
+        rows: &[&[u8]],
+        mut start: usize,
+        dtype: DType,
+        scales: &[f32],
+    ) {
+        let simd = self.simd;
+        while !columns.is_empty() {
+            let len = columns.len().min(SLAB - columns.start % SLAB);
+            let whole = len - len % S::LANES;
+            let slab = &mut self.values[offset(0, columns.start)..];
+            macro_rules! widen {
+                ($size:literal, |$bytes:ident, $scale:pat_param| $vector:expr) => {
+                    simd.vectorize(
+                        #[inline(always)]
+                        || {
+                            for ((key, row), &$scale) in slab.chunks_mut(SLAB).zip(rows).zip(scales) {
+                                let vectors = row[start..][..whole * $size].chunks_exact(S::LANES * $size);
+                                for (lanes, $bytes) in key[..whole].chunks_exact_mut(S::LANES).zip(vectors) {
+                                    lanes.copy_from_slice(bytemuck::cast_slice(&[$vector]));
+                                }
+                            }
+                        },
+                    )
+                };
             }
+            match dtype {
+                DType::Bf16 => widen!(2, |bytes, _| simd.widen_bf16(bytes)),
+                DType::F16 => widen!(2, |bytes, _| simd.widen_f16(bytes)),
+                DType::I8 => widen!(1, |bytes, scale| simd.mul(simd.widen_i8(bytes), simd.splat(scale))),
+                _ => widen!(4, |bytes, _| load::<S::V>(bytes)),
+            }
+            if whole < len {
+                for ((key, row), scale) in slab.chunks_mut(SLAB).zip(rows).zip(scales) {
+                    dtype.decode(&row[start + whole * dtype.size()..], &mut key[whole..len]);
+                    key[whole..len].iter_mut().for_each(|value| *value *= scale);
+                }
+            }
+            columns.start += len;
+            start += len * dtype.size();
         }
-        Lines { addresses: &self.0, per_step: 0 }
-    }
-}
-
-pub struct Lines<'a> {
-    addresses: &'a [usize],
-    /// In units of 2^-16.
-    per_step: usize,
-}
-
-impl<'a> Lines<'a> {
-    /// Spreads the lines that are left over this many steps of arithmetic.
-    pub fn spread_over(&mut self, steps: usize) {
-        self.per_step = (self.addresses.len() << 16).div_ceil(steps.max(1));
-    }
-
-    /// The lines that are due in the next `steps`, but at most `most`.
-    #[inline(always)]
-    pub fn due(&mut self, steps: usize, most: usize) -> &'a [usize] {
-        let count = (steps * self.per_step).div_ceil(1 << 16).min(most).min(self.addresses.len());
-        self.addresses.split_off(..count).unwrap_or_default()
     }
 }

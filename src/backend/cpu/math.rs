@@ -9,7 +9,8 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::keys::{BLOCK, Block, Lines, SLAB, Slot, Source, Upcoming};
+use super::keys::{BLOCK, Block, SLAB, Slot, Source};
+use super::prefetch::{Lines, Upcoming};
 use super::scratch::Floats;
 use super::simd::Simd;
 use crate::error::Result;
@@ -53,8 +54,10 @@ pub trait Math: Send + Sync {
     /// The heads in a vector. A panel has two vectors, but a query's last may have one.
     fn lanes(&self) -> usize;
 
+    /// Loads the keys at `slots`.
     fn fill(&self, block: &mut Block, source: &Source<'_>, slots: &[Slot]);
 
+    /// Lists the cache lines of the keys that will be loaded next.
     fn announce<'a>(&self, upcoming: &'a mut Upcoming, source: &Source<'_>, slots: &[Slot]) -> Lines<'a>;
 
     /// The index scores of the block's first keys, for a query with `heads` heads.
@@ -89,16 +92,13 @@ impl<S: Simd, const R: usize> Math for Tiled<S, R> {
     }
 
     fn fill(&self, block: &mut Block, source: &Source<'_>, slots: &[Slot]) {
-        self.0.vectorize(
-            #[inline(always)]
-            || block.fill(self.0, source, slots),
-        );
+        block.fill(self.0, source, slots);
     }
 
     fn announce<'a>(&self, upcoming: &'a mut Upcoming, source: &Source<'_>, slots: &[Slot]) -> Lines<'a> {
         self.0.vectorize(
             #[inline(always)]
-            || upcoming.lines(self.0, source, slots),
+            || upcoming.list(self.0, source, slots),
         )
     }
 

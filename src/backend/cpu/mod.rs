@@ -4,6 +4,7 @@ mod attend;
 mod keys;
 mod math;
 mod panels;
+mod prefetch;
 mod scratch;
 mod select;
 #[allow(unsafe_code)]

@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use super::keys::row;
-use super::scratch::RowBuffer;
+use super::simd::transpose_tile;
 use crate::memory::HostBytes;
 
 #[derive(Clone, Copy)]
@@ -36,16 +35,35 @@ impl Panels {
     }
 }
 
-impl RowBuffer {
-    /// The last-axis row at `index`, widened.
-    pub fn widen(&mut self, plane: &HostBytes<'_>, index: &[usize]) -> &mut [f32] {
-        self.values.resize(plane.dim(index.len()), 0.0);
-        plane.dtype().decode(row(plane, index, &mut self.bytes), &mut self.values);
-        &mut self.values
-    }
+/// The last-axis row at `index`, copied to `spare` only if it is strided.
+pub fn row<'a>(plane: &HostBytes<'a>, index: &[usize], spare: &'a mut Vec<u8>) -> &'a [u8] {
+    plane.dense_row(index).unwrap_or_else(|| {
+        spare.resize(plane.dim(index.len()) * plane.dtype().size(), 0);
+        plane.load_row(index, spare);
+        spare
+    })
 }
 
-/// Writes `values * factor` down one lane of a panel of `width` heads.
-pub fn write_lane(panel: &mut [f32], width: usize, lane: usize, values: &[f32], factor: f32) {
-    panel.chunks_exact_mut(width).zip(values).for_each(|(row, value)| row[lane] = value * factor);
+/// Widens the last-axis row at `index` into the start of `values`.
+pub fn widen(values: &mut [f32], plane: &HostBytes<'_>, index: &[usize], spare: &mut Vec<u8>) {
+    plane.dtype().decode(row(plane, index, spare), values);
+}
+
+/// Writes the transpose of `source`, whose rows have `columns` values, to `target`.
+pub fn transpose(target: &mut [f32], source: &[f32], columns: usize) {
+    let rows = source.len() / columns;
+    // The short side is the inner loop, so that each cache line is used up at once.
+    for outer in 0..rows.max(columns) / 4 {
+        for inner in 0..rows.min(columns) / 4 {
+            let (row, column) = if rows < columns { (4 * inner, 4 * outer) } else { (4 * outer, 4 * inner) };
+            let line = |i: usize| *source[(row + i) * columns + column..].first_chunk().expect("in the tile");
+            for (j, line) in transpose_tile([line(0), line(1), line(2), line(3)]).iter().enumerate() {
+                target[(column + j) * rows + row..][..4].copy_from_slice(line);
+            }
+        }
+    }
+    for row in 0..rows {
+        let untiled = if row < rows / 4 * 4 { columns / 4 * 4 } else { 0 };
+        (untiled..columns).for_each(|column| target[column * rows + row] = source[row * columns + column]);
+    }
 }

@@ -2,8 +2,9 @@
 
 use std::ops::{Deref, DerefMut};
 
-use super::keys::{BLOCK, Block, Slot, Source, Upcoming};
+use super::keys::{BLOCK, Block, Slot, Source};
 use super::math::{Math, Pass, Products};
+use super::prefetch::Upcoming;
 use super::topk::Best;
 use crate::backend::host::grow;
 use crate::error::Result;
@@ -43,11 +44,11 @@ impl DerefMut for Floats {
     }
 }
 
-/// One row on its way into or out of a kernel.
+/// One panel as `[head][row]`, on its way into or out of a kernel.
 #[derive(Default)]
-pub struct RowBuffer {
+pub struct Staging {
     pub bytes: Vec<u8>,
-    pub values: Vec<f32>,
+    pub values: Floats,
 }
 
 /// What a thread needs to work through blocks of keys.
@@ -85,7 +86,7 @@ impl Stream {
 #[repr(align(128))]
 pub struct Worker {
     pub stream: Stream,
-    pub row: RowBuffer,
+    pub staging: Staging,
     pub slots: Vec<Slot>,
     pub query: Floats,
     pub state: Floats,

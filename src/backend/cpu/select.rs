@@ -3,8 +3,8 @@
 use super::Cpu;
 use super::keys::{BLOCK, Source, Table};
 use super::math::{INDEX_EXTRA_ROWS, Math};
-use super::panels::{Panels, write_lane};
-use super::scratch::{RowBuffer, Wave, Worker};
+use super::panels::{Panels, transpose, widen};
+use super::scratch::{Staging, Wave, Worker};
 use super::threads::Crew;
 use crate::backend::Select;
 use crate::backend::host::{Query, grow, quantize_row};
@@ -124,12 +124,14 @@ impl Indexer<'_> {
         grow(&mut wave.results, queries.len() * sizes.result_bytes())?;
         for worker in crew.workers.iter_mut() {
             worker.stream.prepare(sizes.depth)?;
+            worker.staging.values.grow(sizes.panels.full * sizes.depth)?;
+            worker.query.grow(sizes.panels.heads)?;
             worker.best.prepare(sizes.topk)?;
         }
 
         let panels = queries.iter().zip(first..).zip(wave.queries.chunks_mut(sizes.query_floats()));
         crew.run(panels.filter(|((query, _), _)| sizes.scored(query) > 0), |worker, ((_, token), panels)| {
-            self.transpose(&mut worker.row, token, panels);
+            self.load_query(worker, token, panels);
         });
 
         let pairs_per_task = total / (crew.workers.len() * TASKS_PER_THREAD);
@@ -163,22 +165,26 @@ impl Indexer<'_> {
         Ok(())
     }
 
-    fn transpose(&self, buffer: &mut RowBuffer, token: usize, query: &mut [f32]) {
-        let Sizes { panels, depth, .. } = self.sizes;
-        query.fill(0.0);
+    fn load_query(&self, worker: &mut Worker, token: usize, query: &mut [f32]) {
+        let (Sizes { panels, depth, .. }, Staging { bytes, values }) = (self.sizes, &mut worker.staging);
+        let all_weights = &mut worker.query[..panels.heads];
+        widen(all_weights, &self.weights, &[token], bytes);
         for (heads, panel) in panels.split(query, self.sizes.panel_rows()) {
             let width = panels.width(&heads);
-            for (lane, head) in heads.clone().enumerate() {
-                let values = buffer.widen(&self.q, &[token, head]);
-                let scale = match self.source {
-                    Source::Scaled { .. } => half::f16::from_f32(quantize_row(values)).to_f32(),
-                    _ => 1.0,
-                };
-                write_lane(panel, width, lane, values, scale);
+            let values = &mut values[..width * depth];
+            values[heads.len() * depth..].fill(0.0);
+            for (head, values) in heads.clone().zip(values.chunks_mut(depth)) {
+                widen(values, &self.q, &[token, head], bytes);
+                if let Source::Scaled { .. } = self.source {
+                    let scale = half::f16::from_f32(quantize_row(values)).to_f32();
+                    values.iter_mut().for_each(|value| *value *= scale);
+                }
             }
+            transpose(panel, values, depth);
+            panel[depth * width..].fill(0.0);
             let (weights, exists) = panel[depth * width..].split_at_mut(width);
             exists[..heads.len()].fill(f32::from_bits(u32::MAX));
-            weights[..heads.len()].copy_from_slice(&buffer.widen(&self.weights, &[token])[heads]);
+            weights[..heads.len()].copy_from_slice(&all_weights[heads]);
         }
     }
 

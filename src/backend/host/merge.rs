@@ -121,7 +121,8 @@ pub(super) fn partials(scratch: &mut Scratch, op: &MergePartials<'_>) -> Result<
     for (token, head) in (0..tokens).flat_map(|token| (0..heads).map(move |head| (token, head))) {
         lse_by_shard.load_row(&[head, token], bytemuck::cast_slice_mut(part_lse));
         // NaN counts as filled, so that a request with a NaN shows it as it would on one device.
-        let filled = || part_lse.iter().enumerate().filter(|&(_, &lse)| !(lse <= -1e38 || lse == f32::INFINITY));
+        let filled =
+            || part_lse.iter().enumerate().filter(|&(_, &lse)| !(lse <= -1e38 || lse == f32::INFINITY));
         let peak = filled().fold(f32::NEG_INFINITY, |peak, (_, &lse)| peak.max(lse));
         let total: f32 = filled().map(|(_, lse)| (lse - peak).exp()).sum();
         sum.fill(0.0);

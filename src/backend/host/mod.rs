@@ -102,7 +102,14 @@ impl<K: Kernels> Backend for Host<K> {
 
     fn select(&mut self, op: &Select<'_>) -> Result<()> {
         op.check(Device::Host)?;
-        queries::resolve(&mut self.scratch, &mut self.queries, op.q.dim(0), &op.rows, op.visible.is_none(), op.cache.keys)?;
+        queries::resolve(
+            &mut self.scratch,
+            &mut self.queries,
+            op.q.dim(0),
+            &op.rows,
+            op.visible.is_none(),
+            op.cache.keys,
+        )?;
         if let Some(visible) = op.visible {
             queries::narrow(&mut self.queries, visible.counts)?;
         }

@@ -29,7 +29,12 @@ pub(crate) fn unpack_row(row: &[u8], dtype: DType, latent: &mut [f32], rope: &mu
     }
 }
 
-pub(super) fn pack_rows(scratch: &mut Scratch, packed: View<'_>, latent: View<'_>, rope: View<'_>) -> Result<()> {
+pub(super) fn pack_rows(
+    scratch: &mut Scratch,
+    packed: View<'_>,
+    latent: View<'_>,
+    rope: View<'_>,
+) -> Result<()> {
     let (tokens, width, dtype) = check_source("latent", latent)?;
     Device::Host.input("rope", rope, dtype, &[tokens, rope.dim(1)])?;
     let row = grow(&mut scratch.packed, packed_row_bytes(width, rope.dim(1), dtype))?;
@@ -49,7 +54,12 @@ pub(super) fn pack_rows(scratch: &mut Scratch, packed: View<'_>, latent: View<'_
     Ok(())
 }
 
-pub(super) fn quantize_keys(scratch: &mut Scratch, keys: View<'_>, scales: View<'_>, source: View<'_>) -> Result<()> {
+pub(super) fn quantize_keys(
+    scratch: &mut Scratch,
+    keys: View<'_>,
+    scales: View<'_>,
+    source: View<'_>,
+) -> Result<()> {
     let (tokens, width, _) = check_source("source", source)?;
     Device::Host.output("keys", keys, DType::I8, &[tokens, width])?;
     Device::Host.output("scales", scales, DType::F16, &[tokens, 1])?;

@@ -13,7 +13,7 @@ mod x86;
 pub use neon::Neon;
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
-pub use x86::{Avx2, Avx512};
+pub use x86::{Avx2, Avx512, transpose_tile};
 
 /// An instruction set. A value of the type proves that this CPU has it.
 pub trait Simd: Copy + Send + Sync + 'static {
@@ -72,6 +72,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
 #[inline(always)]
 pub fn load<T: bytemuck::Pod>(bytes: &[u8]) -> T {
     bytemuck::pod_read_unaligned(&bytes[..size_of::<T>()])
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+#[inline(always)]
+pub fn transpose_tile(tile: [[f32; 4]; 4]) -> [[f32; 4]; 4] {
+    std::array::from_fn(|column| tile.map(|row| row[column]))
 }
 
 /// Defines methods of [`Simd`] whose bodies are intrinsics.

@@ -4,6 +4,14 @@ use std::arch::x86_64::*;
 
 use super::{Simd, intrinsics, load};
 
+#[inline(always)]
+pub fn transpose_tile(tile: [[f32; 4]; 4]) -> [[f32; 4]; 4] {
+    let [mut a, mut b, mut c, mut d]: [__m128; 4] = bytemuck::cast(tile);
+    // SAFETY: every x86-64 CPU has SSE.
+    unsafe { _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d) };
+    bytemuck::cast([a, b, c, d])
+}
+
 #[derive(Clone, Copy)]
 pub struct Avx2(());
 
