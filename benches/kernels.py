@@ -146,7 +146,9 @@ def measure(case: Case, threads: int) -> dict:
 
 
 def print_table(results: dict[str, dict]) -> None:
-    print(f"{'case':<21}{'ours ms':>9}{'PyTorch ms':>12}{'speed-up':>10}{'of peak':>9}{'threads':>9}  fastest peer")
+    print(
+        f"{'case':<21}{'ours ms':>9}{'PyTorch ms':>12}{'speed-up':>10}{'of peak':>9}{'threads':>9}  fastest peer"
+    )
     for case, row in results.items():
         times = f"{row['ours_s'] * 1e3:>9.2f}{row['peer_s'] * 1e3:>12.2f}{row['speedup']:>9.2f}x"
         print(f"{case:<21}{times}{row['share_of_peak']:>9.0%}{row['thread_speedup']:>8.2f}x  {row['peer']}")

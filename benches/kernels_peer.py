@@ -82,7 +82,9 @@ def _attend(
     out = torch.empty_like(q_nope)
     for start in range(0, len(out), batch):
         part = slice(start, start + batch)
-        keys = [plane.index_select(0, slots[part].flatten()).unflatten(0, slots[part].shape) for plane in planes]
+        keys = [
+            plane.index_select(0, slots[part].flatten()).unflatten(0, slots[part].shape) for plane in planes
+        ]
         out[part] = core(q_nope[part].to(dtype), q_rope[part].to(dtype), *keys, scale)
     return out
 
