@@ -66,7 +66,7 @@ pub(super) struct Object {
 /// The objects of a file: one, one a line, or an array of them, however they are indented. Never empty.
 pub(super) fn read_objects(path: &Path) -> Result<Vec<Object>> {
     let (origin, text) = (origin(path), read_text(path)?);
-    let malformed = |error| Error::invalid(&origin, format_args!("is not valid JSON: {error}"));
+    let malformed = |error| syntax_error(&origin, &text, &error);
     let mut objects = Vec::new();
     let (mut line, mut counted) = (1, 0);
     for value in serde_json::Deserializer::from_str(&text).into_iter::<&RawValue>() {
@@ -87,6 +87,14 @@ pub(super) fn read_objects(path: &Path) -> Result<Vec<Object>> {
     }
     ensure!(!objects.is_empty(), origin, "is empty; expected a JSON object");
     Ok(objects)
+}
+
+/// Quotes the text at the fault, since a column is hard to find in a long line.
+fn syntax_error(origin: &str, text: &str, error: &serde_json::Error) -> Error {
+    let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+    let near = line[line.floor_char_boundary(error.column().saturating_sub(20))..].chars().take(36);
+    let near: String = near.filter(|letter| !letter.is_control()).collect();
+    Error::invalid(origin, format_args!("is not valid JSON: {error}, near `{}`", near.trim()))
 }
 
 /// The only object of a file.

@@ -3,14 +3,20 @@
 //! A command has `Args` and `run(args, out)`. It writes results to `out`, and warnings through `log`. An error
 //! whose chain holds a bad-input [`Error`] ends the program with status 2, any other with status 1.
 
+mod bench;
 mod build_kernels;
+mod choose;
+mod demo;
 mod doctor;
 mod json;
 mod options;
 mod output;
 mod plan;
 mod pool;
+mod run;
+mod serve;
 mod topology;
+mod usage;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -40,6 +46,14 @@ struct Program {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Serve a synthetic trace at a real model's shapes, and check it against the reference
+    Demo(demo::Args),
+    /// Serve safetensors files as requests, and compare with the answers that they hold
+    Run(run::Args),
+    /// Time the layer's stages in a prefill and a decode step
+    Bench(bench::Args),
+    /// List the legal topologies for a model and a device count, with KV capacity and costs
+    Choose(choose::Args),
     /// Draw which rank holds which tokens and slots of a batch, or print its metadata or cost
     Plan(plan::Args),
     /// Check parallel sizes and print their rank groups
@@ -55,6 +69,10 @@ enum Command {
 impl Command {
     fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
         match self {
+            Self::Demo(args) => demo::run(args, out),
+            Self::Run(args) => run::run(args, out),
+            Self::Bench(args) => bench::run(args, out),
+            Self::Choose(args) => choose::run(args, out),
             Self::Plan(args) => plan::run(args, out),
             Self::BuildKernels(args) => build_kernels::run(args, out),
             Self::Doctor(args) => doctor::run(args, out),

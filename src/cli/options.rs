@@ -100,6 +100,15 @@ impl LayerArgs {
     }
 }
 
+/// The same layer as vllm-ascend runs it.
+pub(super) fn upstream(config: &LayerConfig) -> Result<LayerConfig> {
+    Ok(LayerConfig {
+        topology: config.topology.with_indexer_shards(1)?,
+        routing: Routing::upstream(),
+        ..*config
+    })
+}
+
 pub(super) const DEFAULT_MODEL: &str = "deepseek-v3.2";
 pub(super) const MODEL_HELP: &str =
     "deepseek-v3.2, glm-5, glm-5.2, or a Hugging Face config.json or its folder";
@@ -141,11 +150,6 @@ pub(super) fn describe_shape(shape: &AttentionShape) -> String {
     format!("{heads} heads x ({latent_dim} + {rope_dim}), indexer {index_heads} x {index_dim}, top {topk}")
 }
 
-/// The short form that reports use: `TP2/PCP2/DCP4`.
-pub(super) fn sizes(topology: &Topology) -> String {
-    format!("TP{}/PCP{}/DCP{}", topology.tp(), topology.pcp(), topology.dcp())
-}
-
 /// The sizes and the paging, as one line of a report.
 pub(super) fn describe(topology: &Topology) -> String {
     let indexer = match topology.indexer_shards() {
@@ -153,5 +157,6 @@ pub(super) fn describe(topology: &Topology) -> String {
         shards => format!("indexer cache in {shards} shards"),
     };
     let (block_size, interleave) = (topology.block_size(), topology.interleave());
-    format!("{}, block size {block_size}, interleave {interleave}, {indexer}", sizes(topology))
+    let (tp, pcp, dcp) = (topology.tp(), topology.pcp(), topology.dcp());
+    format!("TP{tp}/PCP{pcp}/DCP{dcp}, block size {block_size}, interleave {interleave}, {indexer}")
 }

@@ -1,6 +1,7 @@
 //! Standard output, the log, and the formats that reports share.
 
 use std::io::{self, BufWriter, ErrorKind, Write};
+use std::ops::Range;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -49,6 +50,15 @@ pub(super) fn write_json(out: &mut dyn Write, value: &impl Serialize) -> anyhow:
     serde_json::to_writer(&mut line, value)?;
     writeln!(line)?;
     Ok(line.flush()?)
+}
+
+/// `5`, `3-9`, or `none`.
+pub(super) fn span(range: Range<usize>) -> String {
+    match range.len() {
+        0 => "none".to_owned(),
+        1 => range.start.to_string(),
+        _ => format!("{}-{}", range.start, range.end - 1),
+    }
 }
 
 /// Numbers with their ascending runs folded: `0-3 8 10`.
@@ -114,6 +124,15 @@ impl Table {
 
     pub fn row(&mut self, cells: impl IntoIterator<Item = impl ToString>) {
         self.rows.push(cells.into_iter().map(|cell| cell.to_string()).collect());
+    }
+
+    /// Adds each rank's cells after its number. Neighbours that read the same share a row.
+    pub fn rank_rows(&mut self, cells: impl Iterator<Item = Vec<String>>) {
+        let mut first = 0;
+        for same in cells.collect::<Vec<_>>().chunk_by(PartialEq::eq) {
+            self.row([&span(first..first + same.len())].into_iter().chain(&same[0]));
+            first += same.len();
+        }
     }
 
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {

@@ -3,8 +3,9 @@
 use std::io::Write;
 use std::ops::Range;
 
+use super::cost::Routes;
 use super::input::Step;
-use crate::cli::output::{Table, plural};
+use crate::cli::output::{Table, plural, span};
 use crate::error::ensure;
 use crate::plan::{Planner, Request};
 use crate::topology::{Placement, Position, Sharding};
@@ -66,21 +67,12 @@ impl Args {
     }
 }
 
-/// `5`, `3-9`, or `none`.
-fn span(range: Range<usize>) -> String {
-    match range.len() {
-        0 => "none".to_owned(),
-        1 => range.start.to_string(),
-        _ => format!("{}-{}", range.start, range.end - 1),
-    }
-}
-
-/// `routes` has a sentence for each request, or none at all.
+/// `routes` has an entry for each request, or none at all.
 pub(super) fn draw(
     args: &Args,
     step: &Step<'_>,
     planner: &mut Planner,
-    routes: &[String],
+    routes: &[Routes],
     out: &mut dyn Write,
 ) -> anyhow::Result<()> {
     let is_prefill: Vec<_> = planner.metadata()?.runs_as_prefill.iter().map(|&flag| flag == 1).collect();
@@ -108,7 +100,7 @@ pub(super) fn draw(
         }
         writeln!(out, "\nrequest {index}: {kind} of {}, blocks {blocks}", span(picture.positions()))?;
         if let Some(route) = routes.get(index) {
-            writeln!(out, "  route: {route}")?;
+            writeln!(out, "  routes: {route}")?;
         }
         picture.draw_lanes(out)?;
         picture.draw_slots(out)?;

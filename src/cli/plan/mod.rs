@@ -1,5 +1,6 @@
 //! `plan`: a batch's layout or cost.
 
+mod cost;
 mod drawing;
 mod input;
 mod metadata;
@@ -11,7 +12,8 @@ use anyhow::Context;
 
 use super::json;
 use super::options::{self, DEFAULT_MODEL, LayerArgs, MODEL_HELP};
-use crate::plan::Planner;
+use super::output::write_json;
+use crate::plan::{AttentionShape, Planner};
 use input::{Input, Step};
 
 #[derive(clap::Args)]
@@ -35,36 +37,59 @@ pub(super) struct Args {
     layer: LayerArgs,
 }
 
+/// What is to be printed for a batch.
+enum View {
+    Metadata,
+    Drawing(Vec<cost::Routes>),
+    Cost { layer: String, report: cost::Report },
+}
+
 pub(super) fn run(args: Args, out: &mut dyn Write) -> anyhow::Result<()> {
+    let shape = options::model(&args.model)?.shape;
     let objects = json::read_objects(&args.file)?;
     let inputs = objects.iter().map(Input::read).collect::<Result<Vec<_>, _>>()?;
     // A fault in any batch is reported before the first result, so that output is whole or absent.
-    let checked =
-        inputs.iter().zip(&objects).map(|(input, object)| args.check(input).with_context(|| object.place()));
-    let steps = checked.collect::<Result<Vec<_>, _>>()?;
-    for (index, (step, input)) in steps.iter().zip(&inputs).enumerate() {
-        if args.json {
-            metadata::write(step, &mut split(step)?, out)?;
-        } else {
+    let prepare =
+        |(input, object): (_, &json::Object)| args.prepare(input, shape).with_context(|| object.place());
+    let views = inputs.iter().zip(&objects).map(prepare).collect::<Result<Vec<_>, _>>()?;
+    for (index, ((step, view), input)) in views.iter().zip(&inputs).enumerate() {
+        if !args.json {
             let name = input.name.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
-            writeln!(
-                out,
-                "{}{name}{}",
-                if index == 0 { "" } else { "\n\n" },
-                options::describe(&step.topology)
-            )?;
-            drawing::draw(&args.drawing, step, &mut split(step)?, &[], out)?;
+            let gap = if index == 0 { "" } else { "\n\n" };
+            writeln!(out, "{gap}{name}{}", options::describe(&step.topology))?;
+        }
+        match view {
+            View::Metadata => metadata::write(step, &mut split(step)?, out)?,
+            View::Drawing(routes) => drawing::draw(&args.drawing, step, &mut split(step)?, routes, out)?,
+            View::Cost { report, .. } if args.json => write_json(out, report)?,
+            View::Cost { layer, report } => {
+                writeln!(out, "one layer of {layer}\n")?;
+                report.write(out)?;
+            }
         }
     }
     Ok(())
 }
 
 impl Args {
-    fn check<'a>(&self, input: &'a Input) -> crate::Result<Step<'a>> {
+    fn prepare<'a>(&self, input: &'a Input, shape: AttentionShape) -> crate::Result<(Step<'a>, View)> {
         let step = input.step(self.indexer_shards)?;
-        split(&step)?.metadata()?;
-        self.drawing.check(&step)?;
-        Ok(step)
+        let config = |shape| self.layer.config(step.topology, shape, step.limits);
+        let view = if self.cost {
+            let config = config(shape)?;
+            let layer = format!("{}, {}", options::describe_shape(&shape), options::describe_types(&config));
+            View::Cost { layer, report: cost::Report::new(&config, &step)? }
+        } else if self.json {
+            split(&step)?.metadata()?;
+            View::Metadata
+        } else {
+            split(&step)?.metadata()?;
+            self.drawing.check(&step)?;
+            // A layout needs no model, so a TP size that this one does not fit only leaves out the routes.
+            let fits = shape.heads.is_multiple_of(step.topology.tp());
+            View::Drawing(if fits { cost::Routes::of(&config(shape)?, &step)? } else { Vec::new() })
+        };
+        Ok((step, view))
     }
 }
 
