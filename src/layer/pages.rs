@@ -170,11 +170,16 @@ impl LocalPages for Mover<'_> {
 impl PagedCache {
     /// Lends the caches of several layers to `work` at once, as [`Pages`] needs them.
     pub fn with_all<T>(layers: &[Self], work: impl FnOnce(&[Cache<'_>]) -> Result<T>) -> Result<T> {
-        Self::lend(layers, &[], work)
-    }
-
-    fn lend<T>(rest: &[Self], lent: &[Cache<'_>], work: impl FnOnce(&[Cache<'_>]) -> Result<T>) -> Result<T> {
-        let Some((next, rest)) = rest.split_first() else { return work(lent) };
-        next.with(|cache| Self::lend(rest, &[lent, &[*cache]].concat(), work))
+        let planes =
+            layers.iter().flat_map(|layer| layer.planes.iter().map(|plane| (plane, layer.block_size)));
+        let views = planes
+            .map(|((plane, pages, memory), rows)| memory.view(plane.dtype, &[*pages, rows, plane.width]));
+        let views = views.collect::<Result<Vec<_>>>()?;
+        let mut rest = views.as_slice();
+        let caches = layers.iter().filter_map(|layer| {
+            let (main, index) = rest.split_off(..layer.planes.len())?.split_at(layer.main_planes);
+            Some(Cache { main, index })
+        });
+        work(&caches.collect::<Vec<_>>())
     }
 }

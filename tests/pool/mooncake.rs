@@ -12,8 +12,6 @@ use crate::scenario::{MAIN_SIZES, Scenario, bf16};
 use crate::server::{Server, eventually};
 use crate::{lookup, prefix, values};
 
-const LEASE: Duration = Duration::from_secs(10);
-
 fn lookup_command(server: &Server, prepare: impl FnOnce(&mut std::process::Command)) -> Finished {
     let store = format!("mooncake://{}", server.address);
     let mut command = program::command(["pool", "lookup", "-", "--json", "--store", &store]);
@@ -34,7 +32,7 @@ fn round_trip(store: &dyn Store, name: &str, count: usize, size: usize) {
 #[test]
 #[ignore = "needs Mooncake: scripts/test pool"]
 fn keeps_the_contract_past_its_batch_limits() {
-    let server = Server::start(256, LEASE);
+    let server = Server::start(256, &[]);
     let store = server.connect();
     lookup::keeps_the_contract(&store);
     round_trip(&store, "small", 5000, 100);
@@ -48,7 +46,7 @@ fn keeps_the_contract_past_its_batch_limits() {
 #[test]
 #[ignore = "needs Mooncake: scripts/test pool"]
 fn a_new_cluster_gives_the_uncached_answer_and_any_removed_key_ends_the_hit() {
-    let server = Server::start(64, LEASE);
+    let server = Server::start(64, &[]);
     let store = server.connect();
     for sizes in MAIN_SIZES {
         let mut scenario = Scenario::new(bf16(sizes), 14 * sizes.2, 1);
@@ -62,7 +60,7 @@ fn a_new_cluster_gives_the_uncached_answer_and_any_removed_key_ends_the_hit() {
 #[test]
 #[ignore = "needs Mooncake: scripts/test pool"]
 fn values_pass_between_us_and_mooncakes_python_client() {
-    let server = Server::start(64, LEASE);
+    let server = Server::start(64, &[]);
     let (store, mut ours) = (server.connect(), Scenario::new(bf16((2, 2, 4)), 50, 1));
     ours.save(&store);
     for (key, chunk) in ours.keys() {
@@ -92,7 +90,7 @@ fn values_pass_between_us_and_mooncakes_python_client() {
 #[test]
 #[ignore = "needs Mooncake: scripts/test pool"]
 fn eviction_only_shortens_hits() {
-    let server = Server::start(16, Duration::from_millis(200));
+    let server = Server::start(16, &["--default_kv_lease_ttl=500"]);
     let (store, mut config) = (server.connect(), bf16((2, 2, 4)));
     // Values of 96 KiB, so that each request takes 1.5 MiB of the 16.
     config.shape.latent_dim = 4096;
@@ -119,7 +117,7 @@ fn eviction_only_shortens_hits() {
 #[test]
 #[ignore = "needs Mooncake: scripts/test pool"]
 fn a_hit_whose_lender_was_killed_loads_nothing() {
-    let server = Server::start(64, LEASE);
+    let server = Server::start(64, &["--client_ttl=5"]);
     let (store, mut scenario) = (server.connect(), Scenario::new(bf16((2, 2, 4)), 50, 1));
     scenario.save(&store);
     assert_eq!(scenario.resume(&store).tokens, 48);
@@ -136,7 +134,7 @@ fn a_hit_whose_lender_was_killed_loads_nothing() {
 #[test]
 #[ignore = "needs Mooncake: scripts/test pool"]
 fn a_master_that_hangs_or_dies_gives_a_miss_in_bounded_time() {
-    let server = Server::start(64, LEASE);
+    let server = Server::start(64, &[]);
     let mut options = server.options();
     options.timeout = Duration::from_secs(3);
     let (store, mut scenario) =
@@ -173,7 +171,7 @@ fn a_master_that_hangs_or_dies_gives_a_miss_in_bounded_time() {
 #[test]
 #[ignore = "needs Mooncake: scripts/test pool"]
 fn the_command_names_the_missing_shard() {
-    let server = Server::start(64, LEASE);
+    let server = Server::start(64, &[]);
     for key in [key(0, "c0ffee"), key(1, "c0ffee"), key(0, "decade")] {
         assert_eq!(server.python(json!(["put", key, [[1]]])), 0);
     }

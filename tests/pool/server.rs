@@ -43,7 +43,8 @@ pub fn eventually(what: &str, mut done: impl FnMut() -> bool) {
 }
 
 impl Server {
-    pub fn start(lent_mib: usize, lease: Duration) -> Self {
+    /// `flags` go to the master.
+    pub fn start(lent_mib: usize, flags: &[&str]) -> Self {
         let interfaces = std::fs::read_to_string("/proc/self/net/dev").unwrap();
         let isolated = interfaces.lines().skip(2).all(|line| line.trim_start().starts_with("lo:"));
         assert!(isolated, "Mooncake listens on every interface; run these tests with `scripts/test pool`");
@@ -53,9 +54,8 @@ impl Server {
         let mut master = Command::new(Path::new(&wheel).join("mooncake_master"));
         master.args(["--rpc_address=127.0.0.1", "--metrics_host=127.0.0.1", "--rpc_thread_num=2"]);
         master.args([format!("--rpc_port={port}"), format!("--metrics_port={metrics}")]);
-        master.args(["--enable_http_metadata_server=false", "--client_ttl=5"]);
-        let master =
-            Process(master.arg(format!("--default_kv_lease_ttl={}", lease.as_millis())).spawn().unwrap());
+        master.args(["--enable_http_metadata_server=false", "--client_ttl=60"]).args(flags);
+        let master = Process(master.spawn().unwrap());
         let address = format!("127.0.0.1:{port}");
         eventually("the master listens", || TcpStream::connect(&address).is_ok());
 
