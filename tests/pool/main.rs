@@ -3,17 +3,18 @@
 mod command;
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../emulator/mod.rs"]
+mod emulator;
 mod keys;
 mod lookup;
 mod mooncake;
+mod npu;
 mod prefix;
 #[path = "../cli/program.rs"]
 mod program;
 mod ranks;
 mod scenario;
 mod server;
-#[path = "../common/spawn.rs"]
-mod spawn;
 mod values;
 mod vectors;
 

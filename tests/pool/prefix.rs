@@ -76,7 +76,7 @@ fn a_new_cluster_gives_the_uncached_answer_and_any_removed_key_ends_the_hit() {
 #[test]
 fn every_layout_resumes_and_each_key_has_one_writer() {
     let mut rng = fastrand::Rng::with_seed(6);
-    for seed in 0..if crate::spawn::emulated() { 4 } else { 40 } {
+    for seed in 0..if crate::program::spawn::emulated() { 4 } else { 40 } {
         let topology = random_topology(&mut rng, 6, &[2, 4]);
         let mut config = bf16((topology.tp(), topology.pcp(), topology.dcp()));
         let formats = [CacheFormat::Auto, CacheFormat::Int8];

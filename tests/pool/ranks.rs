@@ -83,7 +83,8 @@ fn bad_pages_are_refused_before_the_collective() -> Result<()> {
     let communicator = local_ranks(&config.topology, Duration::from_secs(1)).remove(0);
     let mut layer = Layer::new(config, 0, cpu(), Box::new(communicator))?;
     let (space, prompt) = (KeySpace::for_layer("m", &config)?.layerwise(1)?, counting(16, 8));
-    let cases: [(&[i32], fn(&mut Pages<'_>), &str); 7] = [
+    type Spoil = fn(&mut Pages<'_>);
+    let cases: [(&[i32], Spoil, &str); 7] = [
         (&[0], |_| (), "block_ids"),
         (&[0, -1], |_| (), "block_ids"),
         (&[0, 3], |_| (), "main cache"),
