@@ -336,7 +336,16 @@ class Layer:
         self, q_nope: _Tensor, q_rope: Any, cache: Cache, topk: Any, *, out: Any = None
     ) -> _Tensor: ...
     def merge(self, out: Any) -> None: ...
-    def attention(self, q_nope: _Tensor, q_rope: Any, cache: Cache, topk: Any, *, out: Any = None) -> _Tensor:
+    def attention(
+        self,
+        q_nope: _Tensor,
+        q_rope: Any,
+        cache: Cache,
+        topk: Any,
+        *,
+        out: Any = None,
+        reuse_remap: bool = False,
+    ) -> _Tensor:
         """`remap`, `attend` and `merge` in one call. Needs `cache.main` only."""
 
     @property

@@ -24,7 +24,8 @@ class TorchCommunicator:
     already has. One also serves every other axis with the same members. Groups that are still missing are
     created, so all processes must construct their communicators together, with the same axes given.
 
-    `rank` is this process's rank in `topology`; by default, its rank in `torch.distributed`.
+    `rank` is this process's rank in `topology`; by default, its rank in `torch.distributed`. The
+    topology's ranks must be consecutive there, as those of a pipeline stage are.
     `timeout` bounds each collective, in seconds. On an NPU the host does not wait for a collective, so there
     it applies only to the groups created here, and a given group keeps its own.
     """
@@ -55,14 +56,13 @@ class TorchCommunicator:
             self._groups[axis] = given[members] if members in given else self._create(axis)
 
     def _members_of(self, axis: str, group: Any) -> tuple[int, ...]:
-        """Checks a given group: a transposed order would read another rank's cache without any error."""
+        """Checks a given group: with other members, a rank would read the wrong cache without any error."""
         members = self.topology.group(axis, self.rank)
-        expected = (members.index(self.rank), len(members))
-        actual = (dist.get_rank(group), dist.get_world_size(group))
-        if actual != expected:
+        expected = [member + dist.get_rank() - self.rank for member in members]
+        actual = dist.get_process_group_ranks(group) if isinstance(group, dist.ProcessGroup) else group
+        if not isinstance(group, dist.ProcessGroup) or actual != expected:
             raise InvalidArgumentError(
-                f"groups: rank {self.rank} must be member {expected[0]} of {expected[1]} on axis {axis!r}, "
-                f"but is member {actual[0]} of {actual[1]}"
+                f"groups: {axis!r} must be a process group of {expected}, got {actual}"
             )
         return tuple(members)
 

@@ -45,10 +45,16 @@ def the_hosts_groups_are_used_and_checked(rank):
     communicator = TorchCommunicator(topology, {"tp": tp, "pcp": pcp, "stage": dist.group.WORLD}, timeout=60)
     assert dist.get_pg_count() == groups_before
     Rank(REQUEST, config_for(REQUEST, topology), rank, communicator, threads=1).serve()
-    with pytest.raises(InvalidArgumentError, match=r"^groups"):
-        TorchCommunicator(topology, {"dcp": tp})
-    with pytest.raises(InvalidArgumentError, match=r"^groups"):
-        TorchCommunicator(topology, {"tp": pcp, "pcp": tp, "dcp": dist.group.WORLD})
+    for wrong in ({"dcp": tp}, {"tp": pcp, "pcp": tp, "dcp": dist.group.WORLD}, {"tp": None}):
+        with pytest.raises(InvalidArgumentError, match=r"^groups"):
+            TorchCommunicator(topology, wrong)
+
+    # Each pair is a stage of its own, which needs its group given.
+    stage = Topology(2, 1, 2)
+    communicator = TorchCommunicator(stage, {"dcp": tp}, rank=rank % 2, timeout=60)
+    Rank(REQUEST, config_for(REQUEST, stage), rank % 2, communicator, threads=1).serve()
+    with pytest.raises(InvalidArgumentError, match="cannot be created"):
+        TorchCommunicator(stage, rank=rank % 2)
 
 
 def uneven_shares_may_overlap_and_land_anywhere(rank):

@@ -64,7 +64,9 @@ def test_a_host_that_writes_the_caches_passes_only_queries():
         for step in rank.steps:
             positions, x = rank.load(step)
             topk = rank.layer.select(x["index_q"], x["index_weights"], cache)
-            rank.check(positions, rank.layer.attention(x["q_nope"], x["q_rope"], cache, topk), topk)
+            for reuse_remap in (False, True):
+                out = rank.layer.attention(x["q_nope"], x["q_rope"], cache, topk, reuse_remap=reuse_remap)
+                rank.check(positions, out, topk)
             keys = {"kv_latent": None, "k_rope": None, "index_k": None}
             rank.check(positions, *rank.layer.forward(**x | keys, cache=cache))
 

@@ -78,7 +78,7 @@ def test_strided_tensors_and_tables_work(npu):
 
 def test_each_call_follows_torchs_current_stream(npu):
     rank = Rank(REQUEST, CONFIG, device="npu")
-    assert "npu" in rank.layer.backend.lower()
+    assert rank.layer.backend.startswith("ascend")
     cache = rank.new_cache()
     for step in rank.steps:
         npu.synchronize()

@@ -6,6 +6,7 @@ import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -53,6 +54,21 @@ def test_numpy_in_gives_numpy_out(dtype):
         return array
 
     check_both(random_request(70, 1, dtype=dtype), read_only)
+
+
+def test_numpy_holds_bfloat16_through_ml_dtypes():
+    request = random_request(70, 1, dtype=torch.bfloat16)
+
+    def as_numpy(tensor):
+        return (
+            tensor.float().numpy().astype(ml_dtypes.bfloat16)
+            if tensor.is_floating_point()
+            else tensor.numpy()
+        )
+
+    out = sparse_attention(**each_tensor(operator_arguments(request)[1], as_numpy))
+    assert out.dtype == ml_dtypes.bfloat16
+    assert_same_output(torch.from_numpy(out.astype(np.float32)).bfloat16(), request.out)
 
 
 def reversed_axes(tensor):

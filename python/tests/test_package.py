@@ -67,4 +67,7 @@ def test_the_wheel_is_typed_for_the_stable_abi_and_registers_the_plugin():
 def test_the_stubs_match_the_module(tmp_path):
     python = Path(os.environ["TOOLS"]) / "python"
     (tmp_path / "mypy.ini").write_text("[mypy]\nignore_missing_imports = True\n")
-    run(python, "-m", "mypy.stubtest", "--mypy-config-file", "mypy.ini", "ascend_sfa._native", cwd=tmp_path)
+    # PyO3 adds the first, and pool.pyi describes the second.
+    (tmp_path / "allowed").write_text("ascend_sfa._native.__all__\nascend_sfa._native._pool\n")
+    options = ["--mypy-config-file", "mypy.ini", "--allowlist", "allowed"]
+    run(python, "-m", "mypy.stubtest", *options, "ascend_sfa._native", "ascend_sfa.pool", cwd=tmp_path)

@@ -225,7 +225,7 @@ impl Layer {
         topk: Any<'_, 'py>,
         out: Option<Any<'_, 'py>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        self.attend_stages(q_nope.py(), Queries::new(q_nope, q_rope)?, (cache, topk, out), false)
+        self.0.attend(Queries::new(q_nope, q_rope)?, [cache, topk], out, layer::Layer::attend)
     }
 
     /// Stage 6: combines the shards' partial results into `out`.
@@ -235,8 +235,8 @@ impl Layer {
         self.0.run(py, |state| state.layer.merge(out.view()?))
     }
 
-    /// `remap`, `attend` and `merge` in one call.
-    #[pyo3(signature = (q_nope, q_rope, cache, topk, *, out=None))]
+    /// `remap`, `attend` and `merge` in one call. `reuse_remap` says that `topk` is the last call's, unchanged.
+    #[pyo3(signature = (q_nope, q_rope, cache, topk, *, out=None, reuse_remap=false))]
     fn attention<'py>(
         &self,
         q_nope: Any<'_, 'py>,
@@ -244,8 +244,16 @@ impl Layer {
         cache: Any<'_, 'py>,
         topk: Any<'_, 'py>,
         out: Option<Any<'_, 'py>>,
+        reuse_remap: bool,
     ) -> PyResult<Bound<'py, PyAny>> {
-        self.attend_stages(q_nope.py(), Queries::new(q_nope, q_rope)?, (cache, topk, out), true)
+        self.0.attend(
+            Queries::new(q_nope, q_rope)?,
+            [cache, topk],
+            out,
+            |layer, q_nope, q_rope, cache, topk, out| {
+                layer.attention(q_nope, q_rope, cache, topk, out, reuse_remap)
+            },
+        )
     }
 
     /// The backend and what it runs on.
@@ -265,31 +273,5 @@ impl Layer {
     #[getter]
     fn scored_pairs(&self) -> PyResult<u64> {
         Ok(self.0.lock()?.layer.usage().scored_pairs)
-    }
-}
-
-impl Layer {
-    fn attend_stages<'py>(
-        &self,
-        py: Python<'py>,
-        q: Queries,
-        (cache, topk, out): (Any<'_, 'py>, Any<'_, 'py>, Option<Any<'_, 'py>>),
-        with_remap_and_merge: bool,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        let (cache, topk, out) = (Planes::new(cache)?, arguments::topk(topk)?, self.0.out(py, out, &q.nope)?);
-        check_outputs([&out], q.operands().chain(cache.operands()).chain([&topk]))?;
-        self.0.run(py, |state| {
-            let (q_nope, q_rope, topk, out) =
-                (q.nope.view()?, optional_view(&q.rope)?, topk.view()?, out.view()?);
-            cache.lend(|cache| match with_remap_and_merge {
-                true => {
-                    state.layer.remap(topk)?;
-                    state.layer.attend(q_nope, q_rope, cache, topk, out)?;
-                    state.layer.merge(out)
-                }
-                false => state.layer.attend(q_nope, q_rope, cache, topk, out),
-            })
-        })?;
-        Ok(out.object(py))
     }
 }

@@ -2,18 +2,18 @@
 
 use std::sync::{Mutex, MutexGuard, TryLockError};
 
+use ascend_sfa::Result;
 use ascend_sfa::backend::ascend::Npu;
-use ascend_sfa::layer::Layer;
-use ascend_sfa::memory::{DType, Device};
+use ascend_sfa::layer::{Cache, Layer};
+use ascend_sfa::memory::{DType, Device, View};
 use ascend_sfa::plan::{LayerConfig, Planner};
-use ascend_sfa::{Result, layer};
 use pyo3::prelude::*;
 use pyo3::types::PySlice;
 
-use super::arguments::{self, Any};
+use super::arguments::{self, Any, Planes, Queries};
 use crate::device::Stream;
 use crate::error::{detached, invalid, require};
-use crate::tensor::Operand;
+use crate::tensor::{Operand, check_outputs, optional_view};
 
 pub(super) struct Shared {
     pub config: LayerConfig,
@@ -43,7 +43,7 @@ impl State {
 }
 
 impl Shared {
-    pub fn new(mut layer: layer::Layer, npu: Option<Npu>) -> Self {
+    pub fn new(mut layer: Layer, npu: Option<Npu>) -> Self {
         let (config, device) = (*layer.config(), layer.backend().device());
         let state = State { layer, tokens: vec![0; config.limits.speculative_tokens + 1], active: 0 };
         Self { config, device, npu, process: std::process::id(), state: Some(Mutex::new(state)) }
@@ -64,6 +64,25 @@ impl Shared {
         let (mut state, stream) = (self.lock()?, Stream::current(py, self.device)?);
         let state = &mut *state;
         detached(py, || self.npu.iter().try_for_each(|npu| stream.receive(npu)).and_then(|()| work(state)))
+    }
+
+    /// Runs `stages`, which take the arguments of [`Layer::attend`], and returns `out`.
+    pub fn attend<'py>(
+        &self,
+        q: Queries,
+        [cache, topk]: [Any<'_, 'py>; 2],
+        out: Option<Any<'_, 'py>>,
+        stages: impl FnOnce(&mut Layer, View<'_>, Option<View<'_>>, &Cache<'_>, View<'_>, View<'_>) -> Result<()>
+        + Send,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = cache.py();
+        let (cache, topk, out) = (Planes::new(cache)?, arguments::topk(topk)?, self.out(py, out, &q.nope)?);
+        check_outputs([&out], q.operands().chain(cache.operands()).chain([&topk]))?;
+        self.run(py, |state| {
+            let (q_nope, q_rope) = (q.nope.view()?, optional_view(&q.rope)?);
+            cache.lend(|cache| stages(&mut state.layer, q_nope, q_rope, cache, topk.view()?, out.view()?))
+        })?;
+        Ok(out.object(py))
     }
 
     /// The caller's `topk`, or a new one with as many rows as `q`.
