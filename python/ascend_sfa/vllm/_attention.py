@@ -17,9 +17,10 @@ class SelectingImpl(AscendSFAImpl):
     def process_weights_after_loading(self, act_dtype: Any) -> None:
         super().process_weights_after_loading(act_dtype)
         # A draft step's lengths are exact only on the device, so an MTP layer keeps the stock core.
-        if not self._is_mtp_layer:
-            config = self.vllm_config
-            self.sfa_engine = Engine.of(config) or Engine(config, self.scale, self.W_UV.device)
+        if self.sfa_engine is None and not self._is_mtp_layer:
+            shared = Engine.of(self.vllm_config)
+            self._first_of_stage = shared is None
+            self.sfa_engine = shared or Engine(self.vllm_config, self.scale, self.W_UV.device)
 
     def _planned(self, attn_metadata: Any) -> Engine | None:
         """The engine, if it holds the plan of the step that this metadata describes."""
@@ -75,6 +76,10 @@ class AttendingImpl(SelectingImpl, AscendSFADCPImpl):
             stock = super()._execute_sparse_flash_attention_process
             return stock(ql_nope, q_pe, kv_cache, topk, attn_metadata, *args, **kwargs)
         main = kv_cache[: 1 if self.uses_packed_sfa_main_cache else 2]
-        out = engine.layer.attention(ql_nope, q_pe, Cache(main=main), topk)
+        # A shared selection is remapped already, unless it came from the pipeline stage before.
+        if self._first_of_stage or not self.skip_topk:
+            engine.layer.remap(topk)
+        out = engine.layer.attend(ql_nope, q_pe, Cache(main=main), topk)
+        engine.layer.merge(out)
         self._gather_o_proj_weights()
         return out

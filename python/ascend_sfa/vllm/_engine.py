@@ -6,7 +6,7 @@ import torch.distributed as dist
 from vllm.distributed import get_dcp_group, get_pcp_group, get_tp_group
 
 from .._errors import Error
-from .._native import AttentionShape, Layer, LayerConfig, Limits, Planner, Topology
+from .._native import AttentionShape, Batch, Layer, LayerConfig, Limits, Planner, Topology
 from .._types import GraphShape
 from ..distributed import TorchCommunicator
 from . import _modes, _settings
@@ -69,6 +69,15 @@ class Engine:
         )
         self._model_config = config.model_config
         self._captured: set[GraphShape] = set()
+        self._reserve_workspace(topology, limits)
+
+    def _reserve_workspace(self, topology: Topology, limits: Limits) -> None:
+        """Loads the last full chunk of the longest prompt. vLLM's own profile run skips the attention."""
+        length = limits.max_model_len
+        chunk = min(limits.max_tokens, length)
+        blocks = list(range(-(-length // topology.block_tokens)))
+        self.planner.split(Batch([length - chunk], [chunk], [length], [blocks]))
+        self.layer.load(self.planner)
 
     @staticmethod
     def of(config: Any, layer_names: Any = None) -> "Engine | None":

@@ -14,7 +14,7 @@ from vllm_ascend.worker.v2.model_states.default import AscendModelState
 from vllm_ascend.worker.v2.pcp_manager import AscendPCPManager
 
 from .._native import __version__
-from . import _modes, _settings
+from . import _modes, _settings, pool
 from ._attention import AttendingImpl, SelectingImpl
 from ._batch import HostBlockTables
 from ._builders import DcpBuilder, IndexerBuilder, PcpDcpBuilder
@@ -39,6 +39,8 @@ def install() -> None:
     _wrap(AscendBlockTables, "append_block_ids", _append_block_ids)
     _wrap(AscendPCPManager, "_build_batch_layout", _build_batch_layout)
     _wrap(AscendModelState, "prepare_attn", _prepare_attn)
+    if get_current_vllm_config().kv_transfer_config is not None:
+        pool.install()
 
 
 def _wrap(owner: type, name: str, hook: Callable[..., Any], static: bool = False) -> None:
