@@ -90,7 +90,7 @@ void Operator::record(const char *source, const std::string &attributes) const {
 
 int first_phase(const char *name, uint64_t *workspace, void *executor,
                 const std::function<void(Operator &)> &prepare) {
-    return call((name + std::string("GetWorkspaceSize")).c_str(), TILING_REFUSED, [&] {
+    return call((name + std::string("GetWorkspaceSize")).c_str(), OPERATOR_RUNTIME, [&] {
         REQUIRE(workspace && executor, NULL_ARGUMENT, "workspaceSize or executor is null");
         auto op = std::make_shared<Operator>();
         op->name = name, op->device = current_context()->device;
