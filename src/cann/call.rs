@@ -51,12 +51,13 @@ pub fn first_phase(name: &str) -> String {
 /// Queues an operator in a job. The arguments are those of its first phase, less the last two.
 macro_rules! launch {
     ($job:expr, $operator:expr, $($argument:expr),+ $(,)?) => {{
+        use $crate::cann::call::{Call, Lower};
         let operator = $operator;
-        let mut call = $crate::cann::call::Call::new($job.libraries());
+        let mut call = Call::new($job.libraries());
         let (mut bytes, mut executor) = (0, std::ptr::null_mut());
         // SAFETY: the types are the declaration's, and `call` keeps the descriptors until after the launch.
         let status = unsafe {
-            (operator.plan)($($crate::cann::call::Lower::lower($argument, &mut call)?,)+ &mut bytes, &mut executor)
+            (operator.plan)($(Lower::lower($argument, &mut call)?,)+ &mut bytes, &mut executor)
         };
         // SAFETY: these are the results of this operator's first phase.
         unsafe { $job.second_phase(operator.name, operator.launch, status, bytes, executor) }
@@ -90,7 +91,8 @@ impl<'a> Call<'a> {
         let offset = skew / tensor.dtype().size();
         let span = [(offset + tensor.span()) as i64];
         let storage = if offset == 0 && tensor.is_dense() { &shape[..axes] } else { &span };
-        // SAFETY: the arrays have the stated lengths and are copied. Allocations are aligned, so the base is in one.
+        // SAFETY: the arrays have the stated lengths and are copied. Allocations are aligned, so the base is
+        // in one.
         let descriptor = unsafe {
             (self.libraries.descriptors.aclCreateTensor)(
                 shape.as_ptr(),
@@ -151,8 +153,8 @@ lower! {
     Absent => *const aclIntArray, |_, _| Ok(ptr::null());
     Tensor => *mut aclTensor, |tensor, call| call.tensor(tensor);
     Tensor => *const aclTensor, |tensor, call| Ok(call.tensor(tensor)?);
-    Option<Tensor> => *mut aclTensor, |tensor, call| tensor.map_or(Ok(ptr::null_mut()), |tensor| call.tensor(tensor));
-    Option<Tensor> => *const aclTensor, |tensor, call| tensor.map_or(Ok(ptr::null()), |tensor| tensor.lower(call));
+    Option<Tensor> => *mut aclTensor, |given, call| given.map_or(Ok(ptr::null_mut()), |t| t.lower(call));
+    Option<Tensor> => *const aclTensor, |given, call| given.map_or(Ok(ptr::null()), |t| t.lower(call));
 }
 
 impl Lower<*const aclScalar> for Scalar {

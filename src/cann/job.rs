@@ -32,7 +32,8 @@ struct Slot {
     captured: bool,
 }
 
-/// Memory that only grows. A job's n-th temporary always lies in the n-th slot, so a repeated job allocates nothing.
+/// Memory that only grows. A job's n-th temporary always lies in the n-th slot, so a repeated job allocates
+/// nothing.
 pub struct Scratch {
     queue: Arc<Queue>,
     slots: Vec<Slot>,

@@ -1,4 +1,5 @@
-//! The launchers of our own device kernels. Every tensor has dense rows, in the shape that csrc/sfa_kernels.h gives.
+//! The launchers of our own device kernels. Every tensor has dense rows, in the shape that csrc/sfa_kernels.h
+//! gives.
 
 use std::ffi::{c_char, c_void};
 use std::path::{Path, PathBuf};

@@ -1,7 +1,8 @@
 //! Which attention and indexer operators are installed.
 //!
-//! One name has several signatures, and a wrong guess writes through a stray pointer. So an operator is identified
-//! by the file that defines it and by the parameters that its header declares, never by trying a call.
+//! One name has several signatures, and a wrong guess writes through a stray pointer. So an operator is
+//! identified by the file that defines it and by the parameters that its header declares, never by trying a
+//! call.
 
 use std::fs;
 
@@ -46,7 +47,8 @@ pub struct ScoringIndexer {
     pub metadata: Found<sys::aclnnVllmAscendQuantLightningIndexerV2MetadataGetWorkspaceSize_fn>,
 }
 
-/// Each is an error that gives the remedy where it is missing or unknown, and matters only to a layer that needs it.
+/// Each is an error that gives the remedy where it is missing or unknown, and matters only to a layer that
+/// needs it.
 pub struct Operators {
     pub attention: Result<Found<sys::aclnnSparseFlashAttentionGetWorkspaceSize_fn>>,
     pub packed_attention: Result<PackedAttention>,

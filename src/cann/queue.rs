@@ -41,7 +41,8 @@ pub struct Queue {
     pub(super) releases: Mutex<Releases>,
 }
 
-// SAFETY: CANN lets any thread use a context and its streams once the context is current, as `enter` makes it.
+// SAFETY: CANN lets any thread use a context and its streams once the context is current, as `enter` makes
+// it.
 unsafe impl Send for Queue {}
 // SAFETY: as above; the rest is atomic or locked.
 unsafe impl Sync for Queue {}
@@ -78,7 +79,8 @@ impl Queue {
         let count = libraries.device_count()?;
         if device >= count {
             return Err(Error::Unavailable(format!(
-                "there is no NPU {device}: CANN sees {count}. Check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES"
+                "there is no NPU {device}: CANN sees {count}. \
+                 Check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES"
             )));
         }
         let (mut context, mut stream) = (ptr::null_mut(), ptr::null_mut());

@@ -61,7 +61,8 @@ impl Releases {
     }
 }
 
-/// A handle that is released when dropped, after the queued work. If that cannot be waited for, the queue keeps it.
+/// A handle that is released when dropped, after the queued work. If that cannot be waited for, the queue
+/// keeps it.
 pub(super) struct Owned {
     pub queue: Arc<Queue>,
     handle: Handle,

@@ -79,26 +79,26 @@ impl Job<'_> {
         if keys.dtype() != Type::I8 {
             let (operator, (q_rope, key_rope)) = (&installed(&operators.attention)?.operator, rope.unzip());
             return launch! {
-                self, operator, q, keys, keys, indices, block_table, cum_query_lens, seq_lens, q_rope, key_rope,
-                scale, 1, c"TND", c"PA_BSND", mode, UNBOUNDED, UNBOUNDED, ABSORBED_MLA, softmax.is_some(),
-                out, max, sum
+                self, operator, q, keys, keys, indices, block_table, cum_query_lens, seq_lens, q_rope,
+                key_rope, scale, 1, c"TND", c"PA_BSND", mode, UNBOUNDED, UNBOUNDED, ABSORBED_MLA,
+                softmax.is_some(), out, max, sum
             };
         }
         // One scale for each tile of 128 values, kept in the row.
         let (per_tile, in_row, tile, rope_dim) = (2, 1, 128, (q.dim(2) - out.dim(2)) as i64);
         match installed(&operators.packed_attention)? {
             PackedAttention::WithLse(found) => launch! {
-                self, &found.operator, q, keys, keys, indices, Absent, Absent, block_table, cum_query_lens, seq_lens,
-                scale, per_tile, per_tile, 1, c"TND", c"PA_BSND", mode, UNBOUNDED, UNBOUNDED, ABSORBED_MLA, in_row,
-                tile, rope_dim, softmax.is_some(), out, max, sum
+                self, &found.operator, q, keys, keys, indices, Absent, Absent, block_table, cum_query_lens,
+                seq_lens, scale, per_tile, per_tile, 1, c"TND", c"PA_BSND", mode, UNBOUNDED, UNBOUNDED,
+                ABSORBED_MLA, in_row, tile, rope_dim, softmax.is_some(), out, max, sum
             },
             PackedAttention::WithoutLse(found) if softmax.is_some() => {
                 Err(Error::Internal(format!("{} was asked for log-sum-exp", found.describe())))
             }
             PackedAttention::WithoutLse(found) => launch! {
-                self, &found.operator, q, keys, keys, indices, Absent, Absent, block_table, cum_query_lens, seq_lens,
-                scale, per_tile, per_tile, 1, c"TND", c"PA_BSND", mode, UNBOUNDED, UNBOUNDED, ABSORBED_MLA, in_row,
-                tile, rope_dim, out
+                self, &found.operator, q, keys, keys, indices, Absent, Absent, block_table, cum_query_lens,
+                seq_lens, scale, per_tile, per_tile, 1, c"TND", c"PA_BSND", mode, UNBOUNDED, UNBOUNDED,
+                ABSORBED_MLA, in_row, tile, rope_dim, out
             },
         }
     }
@@ -107,9 +107,10 @@ impl Job<'_> {
     pub fn indexer(&mut self, call: &IndexerCall) -> Result<()> {
         let &IndexerCall { q, weights, keys, rows, indices, scores } = call;
         launch! {
-            self, &installed(&self.libraries().operators.indexer)?.operator, q, keys, weights, rows.cum_query_lens,
-            rows.seq_lens, rows.block_table, c"TND", c"PA_BSND", indices.dim(2) as i64, rows.mask_mode(), UNBOUNDED,
-            UNBOUNDED, scores.is_some(), indices, scores.unwrap_or(Tensor::placeholder(q.dtype()))
+            self, &installed(&self.libraries().operators.indexer)?.operator, q, keys, weights,
+            rows.cum_query_lens, rows.seq_lens, rows.block_table, c"TND", c"PA_BSND", indices.dim(2) as i64,
+            rows.mask_mode(), UNBOUNDED, UNBOUNDED, scores.is_some(), indices,
+            scores.unwrap_or(Tensor::placeholder(q.dtype()))
         }
     }
 
@@ -121,12 +122,13 @@ impl Job<'_> {
         let (per_token, topk) = (0, indices.dim(2) as i64);
         match installed(&self.libraries().operators.quant_indexer)? {
             QuantIndexer::Package(found) => launch! {
-                self, &found.operator, q, keys, weights, q_scales, key_scales, cum_query_lens, seq_lens, block_table,
-                per_token, per_token, c"TND", c"PA_BSND", topk, mode, indices
+                self, &found.operator, q, keys, weights, q_scales, key_scales, cum_query_lens, seq_lens,
+                block_table, per_token, per_token, c"TND", c"PA_BSND", topk, mode, indices
             },
             QuantIndexer::BuiltIn(found) => launch! {
-                self, &found.operator, q, keys, weights, q_scales, key_scales, cum_query_lens, seq_lens, block_table,
-                per_token, per_token, c"TND", c"PA_BSND", topk, mode, UNBOUNDED, UNBOUNDED, indices
+                self, &found.operator, q, keys, weights, q_scales, key_scales, cum_query_lens, seq_lens,
+                block_table, per_token, per_token, c"TND", c"PA_BSND", topk, mode, UNBOUNDED, UNBOUNDED,
+                indices
             },
         }
     }
@@ -156,10 +158,11 @@ impl Job<'_> {
         let returned = if visible.is_some() { 2 } else { i64::from(scores.is_some()) };
         let (no_candidates, unused) = (3, Tensor::placeholder(Type::I32));
         launch! {
-            self, &indexer.select.operator, q, keys, weights, scales.q_scales, scales.key_scales, starts, Absent,
-            Absent, rows.seq_lens, Absent, rows.block_table, visible, metadata, Absent, Absent, Absent, topk, int8,
-            unknown_len, c"TND", c"PA_BBND", mode, uncompressed, returned, no_candidates, 2048, 8, 0, 0, false, 1, 0,
-            1, indices, scores.unwrap_or(Tensor::placeholder(Type::Bf16)), unused, unused
+            self, &indexer.select.operator, q, keys, weights, scales.q_scales, scales.key_scales, starts,
+            Absent, Absent, rows.seq_lens, Absent, rows.block_table, visible, metadata, Absent, Absent,
+            Absent, topk, int8, unknown_len, c"TND", c"PA_BBND", mode, uncompressed, returned, no_candidates,
+            2048, 8, 0, 0, false, 1, 0, 1, indices, scores.unwrap_or(Tensor::placeholder(Type::Bf16)), unused,
+            unused
         }
     }
 }

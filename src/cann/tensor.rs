@@ -63,7 +63,8 @@ pub enum Scalar {
 
 /// Device memory for the length of one job: a caller's view, or scratch.
 ///
-/// No method reaches outside the elements that it started with. A misuse is a fault in this crate, and panics.
+/// No method reaches outside the elements that it started with. A misuse is a fault in this crate, and
+/// panics.
 #[derive(Clone, Copy, Debug)]
 pub struct Tensor {
     address: *mut u8,
@@ -94,7 +95,8 @@ impl Tensor {
         Self { address, dtype, axes: dims.len(), shape, strides }
     }
 
-    /// What an operator takes in place of an output that it is not asked for. As in torch_npu, it has no memory.
+    /// What an operator takes in place of an output that it is not asked for. As in torch_npu, it has no
+    /// memory.
     pub(super) fn placeholder(dtype: Type) -> Self {
         Self::dense_at(std::ptr::null_mut(), dtype, &[0])
     }
@@ -167,7 +169,8 @@ impl Tensor {
         self
     }
 
-    /// Cuts `axis` into `[outer, size / outer]`. An `outer` of the whole size adds an axis of size 1 after it.
+    /// Cuts `axis` into `[outer, size / outer]`. An `outer` of the whole size adds an axis of size 1 after
+    /// it.
     pub fn split_axis(mut self, axis: usize, outer: usize) -> Self {
         assert!(self.axes < MAX_AXES && outer > 0 && self.dim(axis).is_multiple_of(outer), "{self:?}");
         let (inner, stride) = (self.shape[axis] / outer, self.strides[axis]);

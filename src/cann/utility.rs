@@ -80,8 +80,8 @@ impl<'a> Job<'a> {
             planes.map(|(pages, rows)| (pages.insert_axis(2), rows.insert_axis(1)));
         let operator = &self.utility().scatter_pages;
         launch! {
-            self, operator, keys, key_pages, slots, values, value_pages, Absent, Absent, Absent, c"Norm", c"None",
-            Absent, Absent
+            self, operator, keys, key_pages, slots, values, value_pages, Absent, Absent, Absent, c"Norm",
+            c"None", Absent, Absent
         }
     }
 

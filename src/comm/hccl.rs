@@ -1,7 +1,7 @@
 //! Collectives over HCCL, between processes or between the threads of one.
 //!
-//! They are queued on the NPU's one stream, in order with the backend's work, so they never block the host and
-//! can be captured in a graph. HCCL reserves twice `HCCL_BUFFSIZE` of device memory for each axis.
+//! They are queued on the NPU's one stream, in order with the backend's work, so they never block the host
+//! and can be captured in a graph. HCCL reserves twice `HCCL_BUFFSIZE` of device memory for each axis.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -16,9 +16,9 @@ use crate::topology::{Axis, Group, Topology};
 
 /// Joins `rank` to its group on each of [`Topology::collective_axes`]. Every rank of the stage must call it.
 ///
-/// `broadcast` carries HCCL's root info, once for each axis: on the group's first member it must send the bytes to
-/// the other members, and on those it must overwrite them with what was sent. HCCL then waits for all members,
-/// for at most `HCCL_CONNECT_TIMEOUT`.
+/// `broadcast` carries HCCL's root info, once for each axis: on the group's first member it must send the
+/// bytes to the other members, and on those it must overwrite them with what was sent. HCCL then waits for
+/// all members, for at most `HCCL_CONNECT_TIMEOUT`.
 pub fn connect(
     npu: &Npu,
     topology: &Topology,

@@ -17,7 +17,8 @@ use crate::graphs::serve_by_replay;
 use crate::layer::{config, ties};
 use crate::rig::cann;
 
-/// Calls whose failure may go unreported: they only release something, or are part of the wait before a release.
+/// Calls whose failure may go unreported: they only release something, or are part of the wait before a
+/// release.
 fn may_be_survived(name: &str) -> bool {
     const WAITS: [&str; 6] = [
         "aclrtSetCurrentContext",
@@ -30,7 +31,8 @@ fn may_be_survived(name: &str) -> bool {
     name.contains("Destroy") || name.contains("Free") || WAITS.contains(&name)
 }
 
-/// Fails calls of rank 1 in turn, from opening the device through a prefill, a capture and a replay to clean-up.
+/// Fails calls of rank 1 in turn, from opening the device through a prefill, a capture and a replay to
+/// clean-up.
 ///
 /// By default each function fails at its first and last few calls and at some between. `SFA_TEST_ALL_FAULTS`
 /// fails every call, which takes minutes.

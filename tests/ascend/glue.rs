@@ -63,7 +63,8 @@ fn slots_are_written_and_negative_ones_skipped() {
 #[test]
 fn rows_are_quantised_in_the_vendors_layouts() {
     both_paths(|backend, rng| {
-        // With 127 / 64 the largest value of every group, no rounding is close to a tie. The last row is all zero.
+        // With 127 / 64 the largest value of every group, no rounding is close to a tie. The last row is all
+        // zero.
         let mut exact = |dtype, width: usize| {
             let mut places = 0..;
             floats(dtype, &[3, width], || match places.next().unwrap() {

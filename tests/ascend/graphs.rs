@@ -11,8 +11,8 @@ use crate::emulator::Package::{V023, V035};
 use crate::emulator::{Counter, Emulator};
 use crate::layer::{config, ranks, ties};
 
-/// Decodes of one graph shape: they cross the top-k and a block's end, change places, leave, and give way to a
-/// prefill that is larger than anything before it.
+/// Decodes of one graph shape: they cross the top-k and a block's end, change places, leave, and give way to
+/// a prefill that is larger than anything before it.
 pub fn trace(config: LayerConfig) -> Trace {
     let lengths = [(14, 20), (4, 9), (60, 63)];
     let mut trace = Trace::new(config, &[true, false], &lengths, false, &mut Rng::with_seed(5));

@@ -40,7 +40,8 @@ pub fn ranks(config: &LayerConfig, package: Package, kernels: bool) -> ThreadRan
     ThreadRanks::new(&cann(package, kernels), &config.topology, None, Options::default()).unwrap()
 }
 
-/// Scores are exact in f32, but the int8 indexers round to f16 on the way and vllm-ascend 0.23 returns 16 bits.
+/// Scores are exact in f32, but the int8 indexers round to f16 on the way and vllm-ascend 0.23 returns 16
+/// bits.
 pub fn ties(config: &LayerConfig, package: Package) -> Ties {
     Ties::Within(match (config.index_cache, package) {
         (_, V023) if config.topology.indexer_shards() > 1 => 1.0 / 128.0,
@@ -72,7 +73,8 @@ fn run(trace: &Trace, package: Package, kernels: bool) -> HashSet<String> {
 const TOPOLOGIES: [(usize, usize, usize); 9] =
     [(1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 1, 2), (4, 1, 2), (1, 3, 3), (2, 2, 2), (2, 2, 4), (2, 3, 6)];
 
-/// A random trace on every topology and shard count. The other choices rotate, so each meets every topology kind.
+/// A random trace on every topology and shard count. Routes and query splits rotate, and the rest is drawn at
+/// random.
 fn sweep(package: Package, kernels: bool, topologies: &[(usize, usize, usize)]) -> HashSet<String> {
     let rounds = std::env::var("SFA_TEST_SEEDS").map_or(1, |count| count.parse().unwrap());
     let cases =

@@ -146,3 +146,16 @@ fn candidates_are_merged_only_where_the_indexer_returns_scores() {
         assert!(!npu.backend().accept(&config).unwrap().index_scores);
     }
 }
+
+#[test]
+fn a_package_that_rejects_the_trial_call_is_refused_at_start_up() {
+    let (emulator, mut config) = (Emulator::start(), deepseek(8, 1, 8));
+    config.topology = config.topology.with_indexer_shards(2).unwrap();
+    for (operator, remedy) in
+        [("aclnnSparseFlashAttention", "DCP 1"), ("aclnnLightningIndexer", "gather_index_keys")]
+    {
+        emulator.fail_named(&format!("{operator}GetWorkspaceSize"), 0);
+        let error = npu(V023, false).backend().accept(&config).unwrap_err().to_string();
+        assert!(error.contains(operator) && error.contains(remedy), "{error}");
+    }
+}

@@ -14,3 +14,4 @@ mod loading;
 mod operators;
 mod rig;
 mod streams;
+mod transformers;

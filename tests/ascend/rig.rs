@@ -97,8 +97,8 @@ impl Strides {
         (strides, places, first + stride + 1)
     }
 
-    /// Runs `operation` on copies of `tensors` in the backend's memory, and returns what they hold afterwards.
-    /// Nothing between their elements may change.
+    /// Runs `operation` on copies of `tensors` in the backend's memory, and returns what they hold
+    /// afterwards. Nothing between their elements may change.
     pub fn run<const N: usize>(
         self,
         backend: &mut dyn Backend,
@@ -143,8 +143,8 @@ impl Strides {
     }
 }
 
-/// Runs `operation` on the reference, and on `backend` with each kind of strides. `check` gets the case's name,
-/// what the backend left in the tensors, and what the reference did.
+/// Runs `operation` on the reference, and on `backend` with each kind of strides. `check` gets the case's
+/// name, what the backend left in the tensors, and what the reference did.
 pub fn compare<const N: usize>(
     backend: &mut dyn Backend,
     tensors: &[Tensor; N],

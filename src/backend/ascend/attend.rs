@@ -24,7 +24,8 @@ pub fn attend(job: &mut Job<'_>, op: &Attend<'_>) -> Result<()> {
     };
     let padded = limits::attention_heads(&job.libraries().operators, &sizes)?;
 
-    // The operator leaves queries past the last row unwritten. Our kernel clears them as it packs the results.
+    // The operator leaves queries past the last row unwritten. Our kernel clears them as it packs the
+    // results.
     let direct = padded == sizes.heads && op.out.is_dense();
     let has_keys = has_keys(&op.rows, pages);
     let kernels = job.libraries().kernels.as_ref().ok().filter(|_| has_keys && (sizes.lse || !direct));

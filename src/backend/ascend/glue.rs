@@ -82,7 +82,8 @@ pub fn merge_candidates(job: &mut Job<'_>, op: &MergeCandidates<'_>) -> Result<(
     job.nan_to_num(rank, scores, [f32::MIN, f32::MAX, f32::MIN])?;
     job.masked_fill(rank, absent, Float(f32::NEG_INFINITY))?;
 
-    // Two stable sorts: by position, then by score. Keys are f32, which affects only ties above position 2^24.
+    // Two stable sorts: by position, then by score. Keys are f32, which affects only ties above position
+    // 2^24.
     let [global, spare, rank, keys, sorted, order] =
         [global, spare, rank, keys, sorted, order].map(|tensor| tensor.reshape(&[tokens, shards * topk]));
     job.copy(keys, global)?;

@@ -50,11 +50,12 @@ pub enum Kernels {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Location {
-    /// The folder that holds `lib64/libascendcl.so`. By default `ASCEND_HOME_PATH`, or else the loader's path and
-    /// the usual places under `/usr/local/Ascend`.
+    /// The folder that holds `lib64/libascendcl.so`. By default `ASCEND_HOME_PATH`, or else the loader's path
+    /// and the usual places under `/usr/local/Ascend`.
     pub home: Option<PathBuf>,
     /// Operator packages, best first. By default those that `opp/vendors/config.ini` lists, after those in
-    /// `ASCEND_CUSTOM_OPP_PATH` unless `home` is given. CANN finds a package's kernels only in those two ways.
+    /// `ASCEND_CUSTOM_OPP_PATH` unless `home` is given. CANN finds a package's kernels only in those two
+    /// ways.
     pub packages: Option<Vec<PathBuf>>,
     /// Our device kernels.
     pub kernels: Kernels,
@@ -74,8 +75,8 @@ pub struct Cann(pub(crate) Arc<Libraries>);
 impl Cann {
     /// Loads the libraries and initialises the runtime, unless a host program has. Nothing ever finalises it.
     ///
-    /// If CANN is not found, the error lists the places tried. A missing or unknown attention or indexer operator
-    /// is refused later, by the layer that needs it.
+    /// If CANN is not found, the error lists the places tried. A missing or unknown attention or indexer
+    /// operator is refused later, by the layer that needs it.
     pub fn load(location: &Location) -> Result<Self> {
         let kernels = match &location.kernels {
             Kernels::Auto => device_kernels::locate(),
@@ -96,7 +97,8 @@ impl Cann {
         self.0.kernels.is_ok()
     }
 
-    /// What was loaded, as labelled lines for a person: the version, the chip, each file, each operator, the glue.
+    /// What was loaded, as labelled lines for a person: the version, the chip, each file, each operator, the
+    /// glue.
     pub fn report(&self) -> Vec<(&'static str, String)> {
         let libraries = &self.0;
         let version = libraries.version().unwrap_or_else(|| "not stated".into());

@@ -74,7 +74,8 @@ fn attention_origin(operators: &Operators, packed: bool) -> Result<Origin> {
     })
 }
 
-/// The heads that the attention operator must be given: those asked for, and zeros up to a count that it takes.
+/// The heads that the attention operator must be given: those asked for, and zeros up to a count that it
+/// takes.
 pub fn attention_heads(operators: &Operators, sizes: &AttentionSizes) -> Result<usize> {
     let &AttentionSizes { dtype, heads, latent_dim, rope_dim, block_size, packed, lse } = sizes;
     activations(dtype)?;
@@ -168,13 +169,8 @@ pub fn accept(job: &mut Job<'_>, config: &LayerConfig, options: Options) -> Resu
     }
     // A package that reuses CANN's name may also have kept its refusal of log-sum-exp over a paged cache.
     if attention.lse && !attention.packed && attention_origin(operators, false)? == Origin::Package {
-        probe(job, dtype.into(), probe_attention)?.or_else(|reason| {
-            require(
-                false,
-                format_args!("DCP with this package ({reason})"),
-                format_args!("use DCP 1, or {NEWER_PACKAGE}"),
-            )
-        })?;
+        let remedy = format_args!("DCP needs log-sum-exp over a paged cache: use DCP 1, or {NEWER_PACKAGE}");
+        probe(job, dtype.into(), probe_attention, remedy)?;
     }
 
     if topology.indexer_shards() == 1 {
@@ -182,40 +178,47 @@ pub fn accept(job: &mut Job<'_>, config: &LayerConfig, options: Options) -> Resu
     }
     indexing.scores = true;
     let scores = match indexer(operators, &indexing) {
-        _ if options.gather_index_keys => Err("the options ask for it".to_owned()),
-        Err(_) => Err("the loaded indexer returns no scores".to_owned()),
-        Ok((Indexer::Plain, _)) => probe(job, dtype.into(), probe_indexer)?.map(|()| dtype),
+        _ if options.gather_index_keys => Err("the options ask for it"),
+        Err(_) => Err("the loaded indexer returns no scores"),
+        Ok((Indexer::Plain, _)) => {
+            let remedy = "Indexer shards need scores: use one shard, or set `gather_index_keys`";
+            probe(job, dtype.into(), probe_indexer, remedy)?;
+            Ok(dtype)
+        }
         Ok(_) => Ok(DType::F32),
     };
     match &scores {
         Ok(DType::F32) => log::info!("indexer shards merge their candidates by exact f32 scores"),
         Ok(rounded) => log::warn!(
-            "indexer shards merge their candidates by {rounded} scores, so keys that tie after that rounding may be \
-             chosen differently than on one device; `gather_index_keys` avoids it"
+            "indexer shards merge their candidates by {rounded} scores, so keys that tie after that \
+             rounding may be chosen differently than on one device; `gather_index_keys` avoids it"
         ),
         Err(reason) => log::warn!("the sharded indexer cache is gathered for each step, because {reason}"),
     }
     Ok(Support { index_scores: scores.is_ok() })
 }
 
-/// Has the operator check a one-token call, without launching it. The inner error is its refusal.
+/// Has the operator check a one-token call, without launching it.
+///
+/// A failure is final. Falling back instead would let one rank's passing fault change its collectives.
 fn probe(
     job: &mut Job<'_>,
     dtype: Type,
     call: fn(&mut Job<'_>, Type, PagedRows) -> Result<()>,
-) -> Result<Result<(), String>> {
+    remedy: impl Display,
+) -> Result<()> {
     let block_table = job.temporary(Type::I32, &[1, 1])?;
     let lens = block_table.reshape(&[1]);
     job.probing = true;
     let verdict =
         call(job, dtype, PagedRows { block_table, cum_query_lens: lens, seq_lens: lens, causal: false });
     job.probing = false;
-    // Any other failure is not an answer, and must not make one rank plan differently from the others.
-    const REFUSALS: [i64; 2] = [161_002, 561_002];
-    match verdict {
-        Err(Error::Device { code, message, .. }) if REFUSALS.contains(&code) => Ok(Err(message)),
-        verdict => verdict.map(Ok),
-    }
+    verdict.map_err(|error| match error {
+        Error::Device { call, code, message } => {
+            Error::Device { call, code, message: format!("{message}. {remedy}") }
+        }
+        error => error,
+    })
 }
 
 fn probe_attention(job: &mut Job<'_>, dtype: Type, rows: PagedRows) -> Result<()> {

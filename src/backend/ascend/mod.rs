@@ -1,7 +1,7 @@
 //! The backend for Atlas A2 and A3, on CANN's operators and our own device kernels.
 //!
-//! Load a [`Cann`], open or borrow an [`Npu`], and ask it for a backend. [`comm::hccl`](crate::comm::hccl) joins
-//! the ranks. None of this has run on hardware: [`ASSUMPTIONS`] lists what only an NPU can confirm.
+//! Load a [`Cann`], open or borrow an [`Npu`], and ask it for a backend. [`comm::hccl`](crate::comm::hccl)
+//! joins the ranks. None of this has run on hardware: [`ASSUMPTIONS`] lists what only an NPU can confirm.
 //!
 //! ```no_run
 //! use ascend_sfa::backend::ascend::{Cann, Location, Npu, Options};

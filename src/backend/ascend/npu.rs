@@ -19,7 +19,8 @@ pub struct Options {
     /// The longest wait for the device. Once one has timed out, every later call fails. Default 120 s.
     pub timeout: Duration,
     /// Gather a sharded indexer cache even where the indexer can return scores. That costs bytes, but avoids
-    /// merging candidates by scores that may be rounded to 16 bits. Every rank must use the same. Default false.
+    /// merging candidates by scores that may be rounded to 16 bits. Every rank must use the same. Default
+    /// false.
     pub gather_index_keys: bool,
 }
 
@@ -51,11 +52,12 @@ impl Npu {
         Ok(Self { queue: Arc::new(Queue::open(cann.0.clone(), device, options.timeout, peers)?), options })
     }
 
-    /// Uses the calling thread's context and its `aclrtStream`. Neither is ever destroyed, and every call leaves
-    /// the thread's context as it was.
+    /// Uses the calling thread's context and its `aclrtStream`. Neither is ever destroyed, and every call
+    /// leaves the thread's context as it was.
     ///
     /// # Safety
-    /// The context must outlive everything made from the result, and so must the stream unless it is replaced.
+    /// The context must outlive everything made from the result, and so must the stream unless it is
+    /// replaced.
     pub unsafe fn borrow(cann: &Cann, stream: *mut c_void, options: Options) -> Result<Self> {
         // SAFETY: the caller's promise.
         let queue = unsafe { Queue::borrow(cann.0.clone(), stream, options.timeout) }?;
@@ -64,11 +66,12 @@ impl Npu {
 
     /// Queues later work on another stream of the borrowed context. It makes no call into CANN.
     ///
-    /// With torch_npu, pass `torch.npu.current_stream().npu_stream` before every call: reading it drains torch's
-    /// own queue of launches.
+    /// With torch_npu, pass `torch.npu.current_stream().npu_stream` before every call: reading it drains
+    /// torch's own queue of launches.
     ///
     /// # Safety
-    /// As for [`borrow`](Self::borrow). The host program must order the new stream after our work on the old one.
+    /// As for [`borrow`](Self::borrow). The host program must order the new stream after our work on the old
+    /// one.
     pub unsafe fn set_stream(&self, stream: *mut c_void) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.queue.set_stream(stream) }
