@@ -1,6 +1,6 @@
 """Times both CPU kernels in bf16, beside the fastest of several PyTorch formulations on the same threads.
 
-Every formulation's result is compared with ours before any timing. Times are the best wall time of several rounds.
+Each formulation's result is compared with ours first. Times are the best wall time of several rounds.
 """
 
 import argparse
@@ -104,7 +104,7 @@ def seconds(work: Callable[[], object], budget: float) -> float:
 
 
 def promising_dtypes() -> list[torch.dtype]:
-    """Without instructions for them, 16-bit products are so slow that trying them would take most of the run."""
+    """Without instructions for them, 16-bit products are so slow that trying them would fill the run."""
     times = {}
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         queries, keys = torch.randn(128, LATENT).to(dtype), torch.randn(TOPK, LATENT).to(dtype)
@@ -146,9 +146,8 @@ def measure(case: Case, threads: int) -> dict:
 
 
 def print_table(results: dict[str, dict]) -> None:
-    print(
-        f"{'case':<21}{'ours ms':>9}{'PyTorch ms':>12}{'speed-up':>10}{'of peak':>9}{'threads':>9}  fastest peer"
-    )
+    columns = f"{'case':<21}{'ours ms':>9}{'PyTorch ms':>12}{'speed-up':>10}{'of peak':>9}{'threads':>9}"
+    print(columns, " fastest peer")
     for case, row in results.items():
         times = f"{row['ours_s'] * 1e3:>9.2f}{row['peer_s'] * 1e3:>12.2f}{row['speedup']:>9.2f}x"
         print(f"{case:<21}{times}{row['share_of_peak']:>9.0%}{row['thread_speedup']:>8.2f}x  {row['peer']}")

@@ -57,6 +57,9 @@ pub struct Crew<'a> {
 impl Crew<'_> {
     /// Runs every task on whichever worker is free next.
     pub fn run<T>(&mut self, tasks: impl Iterator<Item = T> + Send, run: impl Fn(&mut Worker, T) + Sync) {
+        if tasks.size_hint().1.is_some_and(|most| most <= 1) {
+            return tasks.for_each(|task| run(&mut self.workers[0], task));
+        }
         let tasks = Mutex::new(tasks);
         let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
         self.each(&|worker| std::iter::from_fn(next).for_each(|task| run(worker, task)));
