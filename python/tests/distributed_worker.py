@@ -75,13 +75,15 @@ def the_others_raise_when_one_is_lost(rank, folder, lost_by):
         axis: dist.new_subgroups_by_enumeration(topology.groups(axis))[0] for axis in ("tp", "pcp", "dcp")
     }
     communicator = TorchCommunicator(topology, groups, timeout=TIMEOUT)
-    served = Rank(REQUEST, config_for(REQUEST, topology), rank, communicator, threads=1)
+    served = Rank(REQUEST, config_for(REQUEST, topology, routes="gather"), rank, communicator, threads=1)
+    # A step that takes no time, and in which every rank needs every other's history.
+    cache, (_, inputs) = served.new_cache(), served.load([(512, 8), (0, 0)])
     dist.barrier()
     if rank == 3:
         os.kill(os.getpid(), lost_by)
     started = time.monotonic()
     with pytest.raises(CollectiveError):
-        served.serve()
+        served.layer.forward(**inputs, cache=cache)
     (folder / f"waited-{rank}").write_text(str(time.monotonic() - started))
     # Nobody leaves early, or the others would learn of the loss from that.
     while len(list(folder.glob("waited-*"))) < 3:

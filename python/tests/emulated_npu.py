@@ -135,7 +135,8 @@ class EmulatedNpu(TorchFunctionMode):
     def download(self, twins):
         self.drain()
         for twin in twins:
-            self.copy(twin.host, twin.address, twin.size, DOWNLOAD)
+            if twin.size:
+                self.copy(twin.host, twin.address, twin.size, DOWNLOAD)
 
     def run(self, func, args, kwargs, moves_here=False):
         twins = [twin for twin in map(self.twin_of, tree_leaves((args, kwargs))) if twin and twin.size]
