@@ -42,7 +42,8 @@ impl Rank {
         let caches = indexer_layers
             .iter()
             .map(|&has_indexer| layer.allocate_cache(blocks, has_indexer))
-            .collect::<Result<_>>()?;
+            .collect::<Result<_>>();
+        let caches = caches.inspect_err(|error| layer.abort(error))?;
         let (place, description) = (config.topology.coordinates(rank)?, layer.backend().describe());
         Ok(Self {
             place,

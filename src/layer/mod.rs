@@ -64,20 +64,13 @@ impl Layer {
         config: LayerConfig,
         rank: usize,
         mut backend: Box<dyn Backend>,
-        communicator: Box<dyn Communicator>,
+        mut communicator: Box<dyn Communicator>,
     ) -> Result<Self> {
         config.check()?;
         config.topology.coordinates(rank)?;
-        let scheduler = Scheduler::new(&config, backend.accept(&config)?.index_scores)?;
-        let loaded = |_| {
-            let lists = backend.allocate(scheduler.words().capacity() * DType::I32.size())?;
-            Ok(LoadedStep {
-                schedule: None,
-                shares: Vec::with_capacity(Scheduler::share_capacity(&config)),
-                lists,
-            })
-        };
-        let steps = (0..=config.limits.speculative_tokens).map(loaded).collect::<Result<_>>()?;
+        // One host's operators or memory may differ from the others', which would then wait for it.
+        let (scheduler, steps) =
+            Self::prepare(&config, backend.as_mut()).inspect_err(|error| communicator.abort(error))?;
         let (workspace, progress) = (Buffer::host(0)?, Progress::default());
         Ok(Self {
             config,
@@ -92,6 +85,20 @@ impl Layer {
             communicator,
             backend,
         })
+    }
+
+    fn prepare(config: &LayerConfig, backend: &mut dyn Backend) -> Result<(Scheduler, Vec<LoadedStep>)> {
+        let scheduler = Scheduler::new(config, backend.accept(config)?.index_scores)?;
+        let empty = |_| {
+            let lists = backend.allocate(scheduler.words().capacity() * DType::I32.size())?;
+            Ok(LoadedStep {
+                schedule: None,
+                shares: Vec::with_capacity(Scheduler::share_capacity(config)),
+                lists,
+            })
+        };
+        let steps = (0..=config.limits.speculative_tokens).map(empty).collect::<Result<_>>()?;
+        Ok((scheduler, steps))
     }
 
     /// Its configuration.
