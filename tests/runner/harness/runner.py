@@ -56,7 +56,8 @@ class Runner:
             for owner in owners.values():
                 # A read of anything unwritten spoils the result.
                 owner.kv_cache = tuple(
-                    torch.full(s, torch.nan, dtype=d) for s, d in zip(*layout, strict=True)
+                    torch.full(s, torch.nan if d.is_floating_point else -1, dtype=d)
+                    for s, d in zip(*layout, strict=True)
                 )
         self.cache_config = SimpleNamespace(kv_cache_groups=[None])
 
@@ -171,16 +172,16 @@ class Runner:
 
     def prepare_inputs(self, chunks, mode=EAGER, padded_tokens=0):
         """This rank's batch, block tables and slots. `padded_tokens` is the size of the graph, if any."""
-        spread = (
-            self.pcp.pcp_world_size if self.pcp and self.pcp.shard_decode_requests and mode == FULL else 1
-        )
-        batch = self.global_batch(chunks, mode, padded_tokens * spread)
+        rows = padded_tokens // chunks[0].scheduled if mode == FULL else None
+        graph = BatchExecutionDescriptor(mode, padded_tokens, rows, uniform_token_count=chunks[0].scheduled)
+        # Where each PCP rank has its own decodes, the unsplit batch is padded for all their graphs.
+        all_rows = self.pcp and self.pcp.get_global_graph_num_reqs(graph)
+        batch = self.global_batch(chunks, mode, all_rows * chunks[0].scheduled if all_rows else padded_tokens)
         if not self.pcp:
             tables = self.tables.gather_block_tables(batch.idx_mapping, batch.num_reqs_after_padding)
             tokens = batch.query_start_loc, batch.positions, batch.num_tokens_after_padding
             return batch, tables, self.tables.compute_slot_mappings(batch.idx_mapping, *tokens)
-        rows = padded_tokens // chunks[0].scheduled if mode == FULL else None
-        batch = self.pcp.partition_batch(batch, BatchExecutionDescriptor(mode, padded_tokens, rows))
+        batch = self.pcp.partition_batch(batch, graph)
         return batch, *self.pcp.prepare_attn(batch)
 
     def dummy_inputs(self, requests, tokens):
@@ -210,6 +211,9 @@ class Runner:
         self.allocate(chunks)
         inputs = self.prepare_inputs(chunks, mode, padded_tokens)
         metadata = self.metadata(inputs, mode)
+        for built in (captured or {}).values():
+            # A graph repeats this cast of the slots, which the stock layer otherwise keeps from its last run.
+            vars(built).pop("kv_slots_i64", None)
         out = self.forward(captured or metadata, hidden[:, inputs[0].input_ids.long()])
         if self.pcp:
             out = torch.stack([self.pcp.restore_hidden_states(layer) for layer in out])
