@@ -1,9 +1,12 @@
 //! The program, run as a user runs it.
 
+mod cost;
 mod input;
+mod limits;
 mod model;
 mod plan;
 mod program;
+mod run;
 mod topology;
 
 use serde_json::Value;
