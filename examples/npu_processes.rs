@@ -5,8 +5,8 @@
 //! torchrun --nproc-per-node 4 --no-python target/release/examples/npu_processes "$(mktemp -d)"
 //! ```
 //!
-//! The argument is an empty folder that all ranks can reach. HCCL's root info passes through it; a server would
-//! use its own control channel. Each process takes NPU `LOCAL_RANK`, or else `RANK`.
+//! The argument is an empty folder that all ranks can reach. HCCL's root info passes through it; a server
+//! would use its own control channel. Each process takes NPU `LOCAL_RANK`, or else `RANK`.
 
 mod npu_common;
 

@@ -11,7 +11,8 @@ use emulator::{Counter, Emulator, Package};
 macro_rules! call {
     ($library:literal, $name:literal -> $result:ty $(, $argument:expr)*) => {{
         let path = emulator::home(Package::BuiltIn).join("lib64").join($library);
-        let function: extern "C" fn($(call!(@word $argument)),*) -> $result = emulator::function_of(&path, $name);
+        let function: extern "C" fn($(call!(@word $argument)),*) -> $result =
+            emulator::function_of(&path, $name);
         function($($argument as usize),*)
     }};
     (@word $argument:expr) => { usize };
@@ -176,7 +177,8 @@ fn a_collective_waits_for_its_peers_and_compares_their_sizes() {
     let gather = |device: &Device, comm: usize, value: u8, bytes: usize| {
         call!("aclrtSetCurrentContext", device.context);
         device.fill(device.memory + 32, value, bytes);
-        call!("libhccl.so", "HcclAllGather" -> i32, device.memory + 32, device.memory, bytes, 0, comm, device.stream)
+        let (send, recv) = (device.memory + 32, device.memory);
+        call!("libhccl.so", "HcclAllGather" -> i32, send, recv, bytes, 0, comm, device.stream)
     };
     gather(&first, comm, 7, 2);
     assert_eq!(call!("aclrtSynchronizeStreamWithTimeout", first.stream, 20), 507046);

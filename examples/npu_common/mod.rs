@@ -88,7 +88,7 @@ fn pick<T: Copy>(values: &[T], positions: &[usize], all_heads: usize, heads: Ran
 /// One rank's activations and results in device memory, at addresses that stay the same from step to step.
 pub struct Activations {
     heads: Range<usize>,
-    /// `q_nope`, `q_rope`, `kv_latent`, `k_rope`, the indexer's `q`, `key` and `weights`, then `topk` and `out`.
+    /// `q_nope`, `q_rope`, `kv_latent`, `k_rope`, the indexer's `q`, `key` and `weights`, `topk`, `out`.
     tensors: Vec<(DType, Vec<usize>, Buffer)>,
 }
 

@@ -40,11 +40,19 @@ impl Usage {
     /// The largest value of each field.
     pub fn busiest(&self) -> Cost {
         let most = |values: &[u64]| values.iter().copied().max().unwrap_or(0);
-        Cost { recv_bytes: most(&self.recv_bytes), collectives: most(&self.collectives), scored_pairs: most(&self.scored_pairs) }
+        Cost {
+            recv_bytes: most(&self.recv_bytes),
+            collectives: most(&self.collectives),
+            scored_pairs: most(&self.scored_pairs),
+        }
     }
 
     /// A rank's bytes, collectives and pairs, for a table.
     pub fn cells(&self, rank: usize) -> [String; 3] {
-        [output::bytes(self.recv_bytes[rank]), self.collectives[rank].to_string(), output::count(self.scored_pairs[rank])]
+        [
+            output::bytes(self.recv_bytes[rank]),
+            self.collectives[rank].to_string(),
+            output::count(self.scored_pairs[rank]),
+        ]
     }
 }

@@ -21,7 +21,7 @@ pub enum Package {
     Unknown,
 }
 
-/// What the emulator counts. Launches and collectives count when they are queued or captured, not when replayed.
+/// What the emulator counts. Launches and collectives count when queued or captured, not when replayed.
 #[derive(Clone, Copy, Debug)]
 pub enum Counter {
     Calls,

@@ -7,6 +7,7 @@ mod program;
 
 mod doctor;
 mod examples;
+mod run;
 
 use emulator::{ExitReports, Package};
 use program::Finished;

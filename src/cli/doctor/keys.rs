@@ -152,7 +152,7 @@ fn attend<'a>(operands: &mut Operands<'a>, case: Case) -> Result<Trial<'a>> {
     let Paged { rows, pages, tokens } = paged(operands, case.requests)?;
     let (count, Case { dtype, rope_dim, .. }) = (tokens.len(), case);
     let mut indices = vec![-1; count * TOPK];
-    // Visible positions in a scattered order. The second token selects nothing, as on a shard that holds none.
+    // Visible positions in a scattered order. The second token selects nothing, as a shard may.
     for (token, (row, &(_, seen))) in indices.chunks_mut(TOPK).zip(&tokens).enumerate() {
         let selected = if token == 1 { 0 } else { seen };
         row.iter_mut().zip(0..selected).for_each(|(entry, at)| *entry = (at * 7919 % seen) as i32);

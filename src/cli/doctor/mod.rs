@@ -28,7 +28,8 @@ pub(super) struct Args {
     #[arg(long, value_name = "TEXT")]
     only: Option<String>,
     /// The longest wait for a device
-    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..=86400))]
+    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=86400))]
     timeout: u32,
 }
 
