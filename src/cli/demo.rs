@@ -18,7 +18,7 @@ use crate::topology::Topology;
 /// Cached history lets queries choose among more keys than the top-k without a long prefill first.
 const TRACE: [(usize, usize); 3] = [(6000, 200), (0, 400), (20_000, 24)];
 /// The same for the reference backend, which is many times slower.
-const SHORT_TRACE: [(usize, usize); 3] = [(2500, 16), (0, 64), (5000, 8)];
+const SHORT_TRACE: [(usize, usize); 3] = [(2100, 10), (0, 24), (500, 8)];
 const DECODED_TOKENS: usize = 6;
 const SAMPLES: usize = 4;
 

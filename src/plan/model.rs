@@ -1,7 +1,7 @@
 //! A model's attention shapes, by name or from its Hugging Face `config.json`.
 
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::{Map, Number, Value};
 
 use super::{AttentionShape, MAX_POSITIONS, MAX_TOPK, MAX_WIDTH};
 use crate::error::{Error, Result, ensure, ensure_size};
@@ -130,7 +130,9 @@ impl<'a> Section<'a> {
     }
 
     fn whole(&self, key: &str) -> Result<Option<usize>> {
-        let Some(number) = self.get::<f64>(key)? else { return Ok(None) };
+        let Some(number) = self.get::<Number>(key)?.and_then(|number| number.as_f64()) else {
+            return Ok(None);
+        };
         ensure!(
             number >= 0.0 && number.fract() == 0.0,
             self.path(key),
