@@ -255,7 +255,8 @@ impl Queue {
     }
 
     fn close(&self) -> Result<()> {
-        let _entered = self.enter()?;
+        // This is the last chance to release anything, so it goes on even if the context cannot be set.
+        let _entered = self.enter().map_err(|error| warn_if_failed(Err(error)));
         let (runtime, stream) = (self.runtime(), self.stream());
         if self.borrowed {
             // What the host's stream may still use is leaked, not freed.

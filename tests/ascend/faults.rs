@@ -15,7 +15,7 @@ use crate::emulator::Package::{V023, V035};
 use crate::emulator::{Emulator, Package};
 use crate::graphs::serve_by_replay;
 use crate::layer::{config, ties};
-use crate::rig::cann;
+use crate::rig::{cann, npu};
 
 /// Calls whose failure may go unreported: they only release something, or are part of the wait before a
 /// release.
@@ -98,4 +98,18 @@ fn a_failed_call_ends_every_rank_with_our_kernels_and_int8_caches() {
 #[test]
 fn a_failed_call_ends_every_rank_with_built_in_glue() {
     fail_calls(config((2, 1, 2), 2), V023, false);
+}
+
+#[test]
+fn a_failed_call_during_clean_up_leaks_nothing() {
+    let fails = |place: &u64| {
+        let emulator = Emulator::start();
+        let mut backend = npu(V035, false).backend();
+        let buffer = backend.allocate(4).unwrap();
+        backend.upload(buffer.bytes(), &[0; 4]).unwrap();
+        emulator.fail_call(*place, None);
+        drop((buffer, backend));
+        emulator.failed().is_some()
+    };
+    assert!((0..).take_while(fails).count() > 10);
 }
