@@ -123,6 +123,8 @@ enum SfaStatus
     SFA_STATUS_OUT_OF_MEMORY = 6,
     // A fault in the library. Destroy the handles that the call was given.
     SFA_STATUS_INTERNAL = 7,
+    // The KV pool's store failed.
+    SFA_STATUS_STORE = 8,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -152,6 +154,9 @@ typedef struct SfaModel SfaModel;
 
 // Plans steps for one rank.
 typedef struct SfaPlanner SfaPlanner;
+
+// A store of saved pages. Threads may share it.
+typedef struct SfaStore SfaStore;
 
 // A legal arrangement of ranks, and the paging of their caches. Any number of threads may read it.
 typedef struct SfaTopology SfaTopology;
@@ -448,6 +453,30 @@ typedef struct SfaBatch {
     const struct SfaRowList *split;
 } SfaBatch;
 
+// A request's prefix, and where this rank keeps it. A chunk is `block_size * dcp` tokens.
+typedef struct SfaPrefix {
+    size_t struct_size;
+    // The model's name or path.
+    const char *model;
+    // For layerwise keys, the model's layers over all pipeline stages; else 0.
+    size_t layerwise_layers;
+    size_t prompt_tokens;
+    // A chained hash of `hash_bytes` for each whole chunk of the prompt, one after another.
+    const uint8_t *hashes;
+    size_t hash_bytes;
+    // The positions to save or load, rounded down to chunks. A lookup reads neither these nor later fields.
+    size_t start;
+    size_t end;
+    // The request's blocks, one for each chunk.
+    const int32_t *block_ids;
+    size_t num_blocks;
+    // The caches of the stage's layers, in order.
+    const struct SfaCache *const *caches;
+    size_t num_caches;
+    // The number of the first of those layers in the whole model. Only layerwise keys name it.
+    size_t first_layer;
+} SfaPrefix;
+
 // The sizes of a topology. Each is 1 by default, unless it says otherwise.
 typedef struct SfaTopologySizes {
     size_t struct_size;
@@ -641,6 +670,36 @@ SfaStatus sfa_planner_rows(const struct SfaPlanner *planner,
                            struct SfaRow *out,
                            size_t capacity,
                            size_t *count);
+
+// Creates an empty store in this process's memory.
+SfaStatus sfa_store_memory(struct SfaStore **out);
+
+// Connects over TCP to the Mooncake master at "HOST:PORT", and lends it `lent_bytes` of memory.
+// `local_host`, by which other clients reach this one, may be null for 127.0.0.1. `timeout_ms` bounds each batch.
+SfaStatus sfa_store_mooncake(const char *master,
+                             const char *local_host,
+                             size_t lent_bytes,
+                             uint32_t timeout_ms,
+                             struct SfaStore **out);
+
+void sfa_store_destroy(struct SfaStore *store);
+
+// Stores the tokens of the leading chunks whose keys all exist, for the layer's layout. A store that fails is a miss.
+SfaStatus sfa_pool_lookup(const struct SfaLayer *layer,
+                          const struct SfaStore *store,
+                          const struct SfaPrefix *prefix,
+                          size_t *hit_tokens);
+
+// Saves the chunks that this rank is the writer of, unless they exist. It joins no collective.
+// `SFA_STATUS_STORE` says that a put failed; the layer is unharmed.
+SfaStatus sfa_pool_save(struct SfaLayer *layer, const struct SfaStore *store, const struct SfaPrefix *prefix);
+
+// Loads this rank's pages, and stores how many leading tokens every rank of the stage now has. All must call it.
+// A value that is gone or has the wrong size is no error: it cuts that count back to its chunk.
+SfaStatus sfa_pool_load(struct SfaLayer *layer,
+                        const struct SfaStore *store,
+                        const struct SfaPrefix *prefix,
+                        size_t *tokens);
 
 // Checks the sizes.
 SfaStatus sfa_topology_create(const struct SfaTopologySizes *sizes, struct SfaTopology **out);

@@ -1,9 +1,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, Self, final
 
-from ._native import LayerConfig, Topology
+from ._native import Layer, LayerConfig, Topology
+from ._types import Cache
 
-__all__ = ["Hit", "KeySpace", "Miss"]
+__all__ = ["Hit", "KeySpace", "Miss", "Prefix", "Store"]
 
 @final
 class KeySpace:
@@ -55,3 +56,30 @@ class Miss:
     def key(self) -> str: ...
     @property
     def reason(self) -> str: ...
+
+@final
+class Store:
+    @staticmethod
+    def memory() -> Store: ...
+    @staticmethod
+    def mooncake(
+        master: str, *, local_host: str = "127.0.0.1", lent_bytes: int = 0, timeout: float = 10.0
+    ) -> Store: ...
+    def exists(self, keys: Sequence[str]) -> list[int]: ...
+
+@final
+class Prefix:
+    def __new__(
+        cls,
+        space: KeySpace,
+        prompt_tokens: int,
+        hashes: Sequence[str] | Sequence[bytes],
+        block_ids: Sequence[int],
+        caches: Sequence[Cache],
+        *,
+        start: int = 0,
+        end: int | None = None,
+        first_layer: int = 0,
+    ) -> Self: ...
+    def save(self, layer: Layer, store: Store) -> tuple[int, Miss | None]: ...
+    def load(self, layer: Layer, store: Store) -> tuple[int, Miss | None]: ...

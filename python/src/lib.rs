@@ -15,6 +15,7 @@ mod layer;
 mod metadata;
 mod model;
 mod operators;
+mod pages;
 mod planner;
 mod pool;
 #[allow(unsafe_code)]

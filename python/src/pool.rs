@@ -14,7 +14,7 @@ use crate::topology::Topology;
 
 /// The keys of one model on one topology, or for the caches of a `LayerConfig`.
 #[pyclass(module = "ascend_sfa.pool", frozen)]
-struct KeySpace(pool::KeySpace);
+pub(crate) struct KeySpace(pub(crate) pool::KeySpace);
 
 #[pymethods]
 impl KeySpace {
@@ -90,7 +90,7 @@ impl KeySpace {
     }
 }
 
-fn prompt(tokens: i64, hashes: &Bound<'_, PyAny>) -> PyResult<Prompt> {
+pub(crate) fn prompt(tokens: i64, hashes: &Bound<'_, PyAny>) -> PyResult<Prompt> {
     let tokens = size("prompt_tokens", tokens)?;
     let wrong = || invalid("hashes", "expected a list of hex strings, or one of bytes");
     let items: Vec<Bound<'_, PyAny>> = hashes.extract().map_err(|_| wrong())?;
@@ -149,22 +149,7 @@ impl Hit {
     /// What ended the hit, or None if that was the prompt's end or `max_model_len`.
     #[getter]
     fn miss(&self) -> Option<Miss> {
-        self.0.miss.as_ref().map(|miss| {
-            let (pp_rank, layer) = match miss.key.part {
-                Part::Stage(stage) => (Some(stage), None),
-                Part::Layer(layer) => (None, Some(layer)),
-            };
-            let (chunk, dcp, head) = (miss.chunk, miss.key.dcp, miss.key.head);
-            Miss {
-                chunk,
-                pp_rank,
-                layer,
-                dcp,
-                head,
-                key: miss.key.to_string(),
-                reason: miss.reason.to_string(),
-            }
-        })
+        self.0.miss.as_ref().map(Miss::from)
     }
 
     fn __repr__(&self) -> String {
@@ -173,9 +158,9 @@ impl Hit {
     }
 }
 
-/// The first key that a lookup lacked. `reason` is `absent`, or starts with `store error`.
+/// The key at which a lookup, load or save stopped, and why: `absent`, a `store error`, or a wrong size.
 #[pyclass(module = "ascend_sfa.pool", frozen, get_all)]
-struct Miss {
+pub(crate) struct Miss {
     chunk: usize,
     pp_rank: Option<usize>,
     layer: Option<usize>,
@@ -183,6 +168,17 @@ struct Miss {
     head: usize,
     key: String,
     reason: String,
+}
+
+impl From<&pool::Miss> for Miss {
+    fn from(miss: &pool::Miss) -> Self {
+        let (pp_rank, layer) = match miss.key.part {
+            Part::Stage(stage) => (Some(stage), None),
+            Part::Layer(layer) => (None, Some(layer)),
+        };
+        let (chunk, dcp, head) = (miss.chunk, miss.key.dcp, miss.key.head);
+        Self { chunk, pp_rank, layer, dcp, head, key: miss.key.to_string(), reason: miss.reason.to_string() }
+    }
 }
 
 #[pymethods]
@@ -197,4 +193,6 @@ impl Miss {
 pub(crate) mod _pool {
     #[pymodule_export]
     use super::{Hit, KeySpace, Miss};
+    #[pymodule_export]
+    use crate::pages::{Prefix, Store};
 }

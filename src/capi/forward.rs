@@ -2,10 +2,10 @@
 
 use super::arguments::{Growing, growing, required, unknown};
 use super::layer::SfaLayer;
-use super::memory::{SfaCache, SfaTensor};
+use super::memory::{Planes, SfaCache, SfaTensor};
 use super::{SfaStatus, guard};
-use crate::error::{Error, Result, ensure};
-use crate::layer::{Cache, IndexerInputs, Inputs, Layer, NewTokens};
+use crate::error::{Error, Result};
+use crate::layer::{IndexerInputs, Inputs, Layer, NewTokens};
 use crate::memory::View;
 
 /// Shares `kv_latent`, `k_rope` and `index_k` over the PCP group.
@@ -71,10 +71,9 @@ unsafe fn run(
     tensors: *const SfaTensors,
     cache: *const SfaCache,
 ) -> Result<()> {
-    // SAFETY: promised by the caller.
-    let (tensors, cache) =
-        unsafe { (SfaTensors::read("tensors", tensors)?, SfaCache::read("cache", cache)?) };
     let device = layer.backend().device();
+    // SAFETY: promised by the caller.
+    let (tensors, planes) = unsafe { (SfaTensors::read("tensors", tensors)?, Planes::read(cache, device)?) };
     // SAFETY: promised by the caller.
     let argument =
         |name, tensor: SfaTensor| unsafe { tensor.view(name, device) }.map(|view| Argument { name, view });
@@ -85,15 +84,7 @@ unsafe fn run(
     let weights = argument("index_weights", tensors.index_weights)?;
     let (topk, out) = (argument("topk", tensors.topk)?, argument("out", tensors.out)?);
 
-    let unused = View::of_bytes(&[]);
-    let planes = |name, [first, second]: [SfaTensor; 2]| {
-        let views = [argument(name, first)?.view, argument(name, second)?.view];
-        ensure!(views[0].is_some() || views[1].is_none(), name, "has a second tensor but no first");
-        Ok((views.map(|view| view.unwrap_or(unused)), views.iter().flatten().count()))
-    };
-    let ((main, main_len), (index, index_len)) =
-        (planes("cache.main", cache.main)?, planes("cache.index", cache.index)?);
-    let cache = Cache { main: &main[..main_len], index: &index[..index_len] };
+    let (unused, cache) = (View::of_bytes(&[]), planes.cache());
     let new_tokens =
         || kv_latent.needed().map(|kv_latent| NewTokens { kv_latent, k_rope, index_key: index_k.view });
 

@@ -8,6 +8,7 @@ use super::arguments::{Growing, array, create, growing, required, unknown};
 use super::layer::SfaLayer;
 use super::{SfaStatus, destroy, guard};
 use crate::error::{Error, Result, ensure, ensure_size};
+use crate::layer::Cache;
 use crate::memory::{Buffer, DType, Device, View};
 use crate::plan::Plane;
 
@@ -58,6 +59,30 @@ pub struct SfaCache {
 }
 
 growing!(SfaCache);
+
+/// The views of an [`SfaCache`]: the main tensors and the indexer's, each with how many are present.
+pub(super) struct Planes<'a>([([View<'a>; 2], usize); 2]);
+
+impl Planes<'_> {
+    /// # Safety
+    /// `cache` is null, or describes memory on `device`.
+    pub(super) unsafe fn read(cache: *const SfaCache, device: Device) -> Result<Self> {
+        // SAFETY: promised by the caller.
+        let cache = unsafe { SfaCache::read("cache", cache) }?;
+        let planes = |name, [first, second]: [SfaTensor; 2]| {
+            // SAFETY: promised by the caller.
+            let views = unsafe { [first.view(name, device)?, second.view(name, device)?] };
+            ensure!(views[0].is_some() || views[1].is_none(), name, "has a second tensor but no first");
+            Ok((views.map(|view| view.unwrap_or(View::of_bytes(&[]))), views.iter().flatten().count()))
+        };
+        Ok(Self([planes("cache.main", cache.main)?, planes("cache.index", cache.index)?]))
+    }
+
+    pub(super) fn cache(&self) -> Cache<'_> {
+        let [main, index] = self.0.each_ref().map(|(views, present)| &views[..*present]);
+        Cache { main, index }
+    }
+}
 
 impl SfaTensor {
     const ABSENT: Self =

@@ -12,6 +12,7 @@ mod memory;
 mod metadata;
 mod model;
 mod planner;
+mod pool;
 mod topology;
 
 use std::cell::RefCell;
@@ -42,6 +43,8 @@ pub enum SfaStatus {
     OutOfMemory = 6,
     /// A fault in the library. Destroy the handles that the call was given.
     Internal = 7,
+    /// The KV pool's store failed.
+    Store = 8,
 }
 
 impl From<&Error> for SfaStatus {
@@ -54,7 +57,8 @@ impl From<&Error> for SfaStatus {
             Error::Collective { .. } => Self::Collective,
             Error::Rank { cause, .. } => Self::from(&**cause),
             Error::OutOfMemory { .. } => Self::OutOfMemory,
-            Error::Store(_) | Error::Internal(_) => Self::Internal,
+            Error::Store(_) => Self::Store,
+            Error::Internal(_) => Self::Internal,
         }
     }
 }

@@ -25,6 +25,7 @@ constexpr float kScale = 0.05f;
 std::set<std::string> words;
 size_t rope_dim;
 SfaTopology *topology;
+SfaStore *store;
 
 // Eighths from -1 to 1, which bf16 holds exactly. Key `head` is -1.
 float value(size_t position, int head, size_t i)
@@ -93,6 +94,7 @@ template <class Function> Function *runtime(const char *name)
 
 struct Rank {
     size_t rank, received = 0;
+    int32_t block = 1;
     SfaComm *comm;
     SfaBackend *backend;
     SfaPlanner *planner;
@@ -205,7 +207,6 @@ struct Rank {
     // Returns the positions of this rank's tokens.
     std::vector<size_t> load(size_t computed, size_t scheduled, SfaGraphShape graph = {}, size_t draft = 0)
     {
-        const int32_t block = 1;
         const SfaRequest request{computed, scheduled, kPrompt, &block, 1, 0};
         const SfaBatch batch{sizeof batch, &request, 1, graph, 0, nullptr};
         OK(sfa_planner_plan(planner, &batch));
@@ -279,6 +280,23 @@ struct Rank {
         }
     }
 
+    // Moves the request from its block to the other one, through the pool.
+    void save_and_load()
+    {
+        const uint8_t hash[] = {0xc0, 0xff, 0xee};
+        const SfaCache *layers[] = {&caches[0], &caches[1]};
+        const SfaPrefix prefix{sizeof prefix, "m", 0, 64, hash, sizeof hash, 0, 64, &block, 1, layers, 2, 0};
+        size_t tokens;
+        OK(sfa_pool_lookup(layer, store, &prefix, &tokens));
+        EXPECT(tokens == 0);
+        OK(sfa_pool_save(layer, store, &prefix));
+        block = 0;
+        OK(sfa_pool_load(layer, store, &prefix, &tokens));
+        EXPECT(tokens == 64);
+        OK(sfa_pool_lookup(layer, store, &prefix, &tokens));
+        EXPECT(tokens == 64);
+    }
+
     void serve()
     {
         void *context = nullptr, *stream = nullptr;
@@ -288,6 +306,7 @@ struct Rank {
         }
         open(stream);
         run(load(0, kPrompt));
+        save_and_load();
 
         const auto main_step = load(kPrompt, 1), draft_step = load(kPrompt + 1, 1, {}, 1);
         OK(sfa_layer_use_draft(layer, 0));
@@ -325,6 +344,7 @@ int main(int argc, char **argv)
     rope_dim = words.count("no-rope") ? 0 : 64;
     const SfaTopologySizes sizes{sizeof sizes, 2, 2, 4, 0, 0, kBlockSize, 4, words.count("split") ? 4u : 0u};
     OK(sfa_topology_create(&sizes, &topology));
+    OK(sfa_store_memory(&store));
     SfaComm *comms[kRanks] = {};
     if (!words.count("ascend") && !words.count("callbacks")) OK(sfa_comm_local(topology, 0, comms, kRanks));
     if (words.count("borrow")) EXPECT(!runtime<int(const char *)>("aclInit")(nullptr));
@@ -336,6 +356,7 @@ int main(int argc, char **argv)
         threads.emplace_back(&Rank::serve, &ranks[r]);
     }
     for (auto &thread : threads) thread.join();
+    sfa_store_destroy(store);
     sfa_topology_destroy(topology);
     for (const char *topic : {"violations", "leaks"}) {
         const char *found =

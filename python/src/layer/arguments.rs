@@ -10,7 +10,7 @@ use crate::error::{invalid, require};
 use crate::operators::PAGES;
 use crate::tensor::{Operand, optional_view};
 
-pub(super) type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+pub(crate) type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 pub(super) fn required<'a, 'py>(name: &str, value: Option<Any<'a, 'py>>) -> PyResult<Any<'a, 'py>> {
     value.ok_or_else(|| invalid(name, "is missing"))
@@ -63,7 +63,7 @@ impl Keys {
     }
 }
 
-pub(super) struct Planes {
+pub(crate) struct Planes {
     main: Vec<Operand>,
     indexer: Vec<Operand>,
 }
@@ -101,6 +101,14 @@ impl Planes {
         let views: Vec<_> = self.operands().map(Operand::view).collect::<Result<_>>()?;
         let (main, index) = views.split_at(self.main.len());
         work(&Cache { main, index })
+    }
+
+    /// Lends the caches of several layers at once.
+    pub fn lend_all<T>(layers: &[Self], work: impl FnOnce(&[Cache<'_>]) -> Result<T>) -> Result<T> {
+        let views = layers.iter().map(|layer| layer.operands().map(Operand::view).collect());
+        let views: Vec<Vec<_>> = views.collect::<Result<_>>()?;
+        let parts = views.iter().zip(layers).map(|(views, layer)| views.split_at(layer.main.len()));
+        work(&parts.map(|(main, index)| Cache { main, index }).collect::<Vec<_>>())
     }
 }
 

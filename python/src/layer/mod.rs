@@ -3,7 +3,8 @@
 mod arguments;
 mod state;
 
-use arguments::{Any, Keys, Planes, Queries, index_queries, required};
+pub(crate) use arguments::Planes;
+use arguments::{Any, Keys, Queries, index_queries, required};
 use ascend_sfa::backend::{self, ascend};
 use ascend_sfa::layer::{self, IndexerInputs, Inputs};
 use ascend_sfa::memory::Device;
@@ -26,6 +27,17 @@ use crate::tensor::{Library, check_outputs, optional_view};
 /// `reference`. On an NPU, `gather_index_keys` gathers a sharded indexer cache instead of merging by scores.
 #[pyclass(module = "ascend_sfa", frozen)]
 pub(crate) struct Layer(Shared);
+
+impl Layer {
+    /// Runs `work` without the GIL, on torch's current stream.
+    pub(crate) fn with_rust_layer<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut layer::Layer) -> ascend_sfa::Result<T> + Send,
+    ) -> PyResult<T> {
+        self.0.run(py, |state| work(&mut state.layer))
+    }
+}
 
 #[pymethods]
 impl Layer {

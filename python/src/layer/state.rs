@@ -60,7 +60,11 @@ impl Shared {
     }
 
     /// Runs `work` without the GIL, on torch's current stream.
-    pub fn run(&self, py: Python<'_>, work: impl FnOnce(&mut State) -> Result<()> + Send) -> PyResult<()> {
+    pub fn run<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut State) -> Result<T> + Send,
+    ) -> PyResult<T> {
         let (mut state, stream) = (self.lock()?, Stream::current(py, self.device)?);
         let state = &mut *state;
         detached(py, || self.npu.iter().try_for_each(|npu| stream.receive(npu)).and_then(|()| work(state)))
