@@ -204,11 +204,7 @@ fn the_operators_break_ties_their_own_way_and_lose_keys_after_a_hole() -> ascend
     let numbers = numbers.view(DType::I32, &[1, 11])?;
     backend.upload(numbers, bytemuck::cast_slice(&[0i32, 1, 16, -1, 1, 2, 3, 4, 5, 6, 7]))?;
     let number = |at: usize| numbers.narrow(1, at..at + 1);
-    let rows = Rows {
-        block_table: number(0)?,
-        cum_query_lens: number(1)?.remove_axis(0)?,
-        seq_lens: number(2)?.remove_axis(0)?,
-    };
+    let rows = Rows::new(number(0)?, number(1)?.remove_axis(0)?, number(2)?.remove_axis(0)?);
     let all_ones = |shape: &[usize]| ones.view(DType::Bf16, shape);
 
     let (indices, mut selected) = (result.view(DType::I32, &[1, 2])?, [0i32; 2]);

@@ -26,7 +26,7 @@ impl RowOperands {
 
     fn view(&self) -> Result<Rows<'_>> {
         let [table, ends, lens] = &self.0;
-        Ok(Rows { block_table: table.view()?, cum_query_lens: ends.view()?, seq_lens: lens.view()? })
+        Ok(Rows::new(table.view()?, ends.view()?, lens.view()?))
     }
 }
 

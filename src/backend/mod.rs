@@ -12,6 +12,7 @@ mod ops;
 mod reference;
 
 pub use cpu::{CpuOptions, SimdLevel, cpu};
+pub(crate) use ops::Coverage;
 pub use ops::{Attend, IndexKeys, MainKeys, MergeCandidates, MergePartials, Rows, Select, Visible};
 pub use reference::reference;
 

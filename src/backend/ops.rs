@@ -16,6 +16,17 @@ pub struct Rows<'a> {
     pub cum_query_lens: View<'a>,
     /// `[R]`: each row's keys. Causally, query `i` of `q` sees the first `seq_len - q + i + 1`, or none.
     pub seq_lens: View<'a>,
+    /// What the plan knows of the lengths, which spares a device clearing outputs that no row writes.
+    pub(crate) coverage: Coverage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Coverage {
+    Unknown,
+    /// Every query lies in a row.
+    InRows,
+    /// And by the causal rule it sees a key.
+    SeeKeys,
 }
 
 /// A paged indexer cache.
@@ -130,7 +141,12 @@ pub struct MergePartials<'a> {
     pub lse: Option<View<'a>>,
 }
 
-impl Rows<'_> {
+impl<'a> Rows<'a> {
+    /// Rows from their three lists.
+    pub fn new(block_table: View<'a>, cum_query_lens: View<'a>, seq_lens: View<'a>) -> Self {
+        Self { block_table, cum_query_lens, seq_lens, coverage: Coverage::Unknown }
+    }
+
     fn check(&self, device: Device) -> Result<()> {
         let count = self.cum_query_lens.dim(0);
         device.input("cum_query_lens", self.cum_query_lens, DType::I32, &[count])?;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::backend::{Backend, Rows};
+use crate::backend::{Backend, Coverage, Rows};
 use crate::comm::{Collective, Communicator, Pattern};
 use crate::error::Result;
 use crate::memory::{DType, View};
@@ -39,6 +39,7 @@ impl<'a> Run<'a> {
             )?,
             cum_query_lens: self.list(rows.cum_query_lens)?,
             seq_lens: self.list(rows.seq_lens)?,
+            coverage: if rows.all_see_keys { Coverage::SeeKeys } else { Coverage::InRows },
         })
     }
 

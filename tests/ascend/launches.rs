@@ -54,11 +54,11 @@ fn steady_decode(sizes: (usize, usize, usize), format: CacheFormat, kernels: boo
 fn a_steady_decode_layer_keeps_its_launch_and_collective_counts() {
     let (plain, int8) = (CacheFormat::Auto, CacheFormat::Int8);
     let table = [
-        ((1, 1, 1), plain, true, [(6, 0), (3, 0)]),
+        ((1, 1, 1), plain, true, [(5, 0), (2, 0)]),
         ((2, 1, 2), plain, true, [(12, 2), (8, 2)]),
-        ((2, 1, 2), plain, false, [(32, 2), (17, 2)]),
+        ((2, 1, 2), plain, false, [(30, 2), (15, 2)]),
         ((2, 2, 4), plain, true, [(13, 3), (9, 3)]),
-        ((2, 2, 4), plain, false, [(39, 3), (24, 3)]),
+        ((2, 2, 4), plain, false, [(37, 3), (22, 3)]),
         ((2, 2, 4), int8, true, [(23, 3), (13, 3)]),
     ];
     let counted = table

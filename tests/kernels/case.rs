@@ -177,7 +177,7 @@ impl Layout {
 impl Tables {
     fn rows(&self) -> Rows<'_> {
         let (cum_query_lens, seq_lens) = (list(&self.cum_query_lens), list(&self.seq_lens));
-        Rows { block_table: self.block_table.view(), cum_query_lens, seq_lens }
+        Rows::new(self.block_table.view(), cum_query_lens, seq_lens)
     }
 }
 

@@ -76,7 +76,7 @@ fn a_page_more_than_four_gigabytes_into_the_cache_is_written_and_read() {
     let keys = floats(DType::Bf16, &[2, width], &[vec![1.0; width], vec![3.0; width]].concat());
     let (slot, table) = ((page * block_size) as i32, ints(&[1, 1], &[page as i32]));
     reference().write_slots(&[(cache, keys.view())], list(&[slot, slot + 1])).unwrap();
-    let rows = Rows { block_table: table.view(), cum_query_lens: list(&[1]), seq_lens: list(&[2]) };
+    let rows = Rows::new(table.view(), list(&[1]), list(&[2]));
     let q = floats(DType::Bf16, &[1, 1, 1, width], &vec![1.0; width]);
     for mut backend in all_backends() {
         let (mut best, mut out) = (poisoned(DType::I32, &[1, 1]), poisoned(DType::Bf16, q.shape()));

@@ -165,7 +165,7 @@ fn bad_tables_and_lengths_are_refused_before_anything_is_written() {
                 q: q.view(),
                 weights: weights.view(),
                 cache: IndexKeys { keys: keys.view(), scales: None },
-                rows: Rows { block_table: table.view(), cum_query_lens: list(&ends), seq_lens: list(&lens) },
+                rows: Rows::new(table.view(), list(&ends), list(&lens)),
                 visible: Some(Visible { counts: list(&counts), rows: list(&[0, 1]) }),
                 indices: indices.view_mut(),
                 scores: None,

@@ -2,7 +2,7 @@
 
 use super::limits::{self, AttentionSizes};
 use super::movement::{Needs, deliver, padded_heads};
-use crate::backend::{Attend, MainKeys, Rows};
+use crate::backend::{Attend, Coverage, MainKeys, Rows};
 use crate::cann::{AttentionCall, Job, PagedRows, Scalar, Softmax, Tensor, Type};
 use crate::error::Result;
 use crate::memory::View;
@@ -42,7 +42,7 @@ pub fn attend(job: &mut Job<'_>, op: &Attend<'_>) -> Result<()> {
             [0, 1].map(|i| both.narrow(0, i..i + 1).narrow(1, 0..count).reshape(&[1, tokens, padded]));
         Softmax { max, sum }
     });
-    if kernels.is_none() {
+    if kernels.is_none() && (!has_keys || op.rows.coverage == Coverage::Unknown) {
         [out].into_iter().chain(statistics).try_for_each(|result| job.set_bytes(result, 0))?;
     }
 

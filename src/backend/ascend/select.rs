@@ -3,7 +3,7 @@
 use super::attend::{has_keys, paged, paged_rows};
 use super::limits::{self, Indexer, IndexerSizes};
 use super::movement::{Needs, deliver, padded_heads, quantize_keys};
-use crate::backend::{Select, Visible};
+use crate::backend::{Coverage, Select, Visible};
 use crate::cann::{IndexerCall, Job, PagedRows, Quantised, Tensor, Type};
 use crate::error::Result;
 
@@ -28,7 +28,9 @@ pub fn select(job: &mut Job<'_>, op: &Select<'_>) -> Result<()> {
 
     // The operators leave some rows without keys unwritten.
     let indices = Needs::Dense.output(job, op.indices)?;
-    job.set_bytes(indices, 0xFF)?;
+    if indexer == Indexer::Scoring || op.visible.is_some() || op.rows.coverage != Coverage::SeeKeys {
+        job.set_bytes(indices, 0xFF)?;
+    }
     let scores = match op.scores {
         Some(scores) if score_type == Type::F32 => Some(Needs::Dense.output(job, scores)?),
         Some(scores) => Some(job.temporary(score_type, scores.shape())?),

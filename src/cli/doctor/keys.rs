@@ -90,11 +90,11 @@ fn paged<'a>(operands: &mut Operands<'a>, requests: Requests) -> Result<Paged<'a
         lens.push(keys as i32);
     }
     tokens.push((0, 0));
-    let rows = Rows {
-        block_table: operands.integers(&[requests.len(), columns], &table)?,
-        cum_query_lens: operands.integers(&[requests.len()], &ends)?,
-        seq_lens: operands.integers(&[requests.len()], &lens)?,
-    };
+    let rows = Rows::new(
+        operands.integers(&[requests.len(), columns], &table)?,
+        operands.integers(&[requests.len()], &ends)?,
+        operands.integers(&[requests.len()], &lens)?,
+    );
     Ok(Paged { rows, pages, tokens })
 }
 

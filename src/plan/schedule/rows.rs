@@ -14,6 +14,8 @@ pub(crate) struct RowLists {
     pub seq_lens: Span,
     pub block_table: Span,
     pub columns: usize,
+    /// Whether every query sees a key by the causal rule. A captured step cannot tell.
+    pub all_see_keys: bool,
 }
 
 /// The keys that a call reads.
@@ -49,6 +51,8 @@ impl Builder<'_> {
         let cum_query_lens = self.words.padded(rows, ends, tokens)?;
         let held = |len| if keys.gathered.is_some() { len } else { keys.sharding.local_len(keys.shard, len) };
         let seq_lens = self.words.padded(rows, pieces.clone().map(|piece| held(piece.seq_len())), 0)?;
+        let all_see_keys =
+            step.graph.is_none() && pieces.clone().all(|piece| held(piece.seq_len()) >= piece.len);
         let block_table = self.words.list(rows.saturating_mul(columns), |table| {
             let (real, padding) = table.split_at_mut(count * columns);
             padding.fill(0);
@@ -64,6 +68,6 @@ impl Builder<'_> {
                 }
             }
         })?;
-        Ok(RowLists { cum_query_lens, seq_lens, block_table, columns })
+        Ok(RowLists { cum_query_lens, seq_lens, block_table, columns, all_see_keys })
     }
 }
