@@ -1,7 +1,8 @@
 # Python environments and this clone's extension module. Source it after common.sh.
 
 TORCH_PACKAGES=(torch==2.16.0 'numpy>=2,<3' 'pytest>=8' 'safetensors>=0.5')
-TOOL_PACKAGES=('maturin>=1.9,<2' 'mypy>=1.15' 'numpy>=2,<3' 'ruff>=0.12')
+# The linters are pinned, since a new release may object to unchanged code.
+TOOL_PACKAGES=('maturin>=1.9,<2' mypy==2.5.0 'numpy>=2,<3' ruff==0.17.8)
 
 # make_venv PACKAGE... FOLDER
 make_venv() {
