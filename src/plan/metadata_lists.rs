@@ -58,11 +58,10 @@ pub(super) fn build<'a>(
     let segment = |rank: usize| rank * padded + shared..(rank + 1) * padded;
     let write_order = || std::iter::once(0..shared).chain((0..topology.pcp()).map(segment));
     let slot_mapping =
-        lists.gathered(topology.pcp(), -1, |slots, piece| step.fill_slots(slots, piece, main, place.dcp))?;
+        lists.gathered(topology.pcp(), |slots, piece| step.fill_slots(slots, piece, main, place.dcp))?;
     let indexer_slots =
         |slots: &mut [i32], piece| step.fill_slots(slots, piece, indexer, place.indexer_shard);
-    let indexer_slot_mapping =
-        lists.gathered(if exchanges { topology.pcp() } else { 1 }, -1, indexer_slots)?;
+    let indexer_slot_mapping = lists.gathered(if exchanges { topology.pcp() } else { 1 }, indexer_slots)?;
     let mut reordered = |list: Span| match (exchanges, shared) {
         (false, _) => Ok(Span { len: padded, ..list }),
         (true, 0) => Ok(list),
@@ -179,17 +178,12 @@ impl<'s> Lists<'s, '_> {
         self.table(pages_per_block, |pages, block_ids| fill_cache_pages(pages, block_ids, pages_per_block))
     }
 
-    /// A list over the first `ranks` segments of the gathered order.
-    fn gathered(
-        &mut self,
-        ranks: usize,
-        masked: i32,
-        mut fill: impl FnMut(&mut [i32], Piece),
-    ) -> Result<Span> {
+    /// A slot list over the first `ranks` segments of the gathered order.
+    fn gathered(&mut self, ranks: usize, mut fill: impl FnMut(&mut [i32], Piece)) -> Result<Span> {
         let padded = self.step.padded_tokens;
         self.words.list(ranks * padded, |list| {
             for (rank, segment) in list.chunks_exact_mut(padded.max(1)).enumerate() {
-                self.step.fill_segment(segment, (rank, 0), masked, &mut fill);
+                self.step.fill_segment(segment, (rank, 0), &mut fill);
             }
         })
     }
@@ -197,33 +191,33 @@ impl<'s> Lists<'s, '_> {
     /// The gather indices, the write mask and the restore indices.
     fn gathered_layout(&mut self) -> Result<[Span; 3]> {
         let (step, pcp, padded) = (self.step, self.step.topology.pcp(), self.step.padded_tokens);
-        // Each row's entry in gathered order, its token in the unsplit batch, and whether it is a copy.
-        let each_row = |visit: &mut dyn FnMut(usize, usize, usize, bool)| {
-            for rank in 0..pcp {
-                let mut entry = rank * padded;
-                for row in step.rows(rank).iter().filter(|row| row.len > 0) {
+        // Each row's entries in gathered order, its first token in the unsplit batch, and whether it is a copy.
+        let rows = || {
+            (0..pcp).flat_map(move |rank| {
+                step.rows(rank).iter().filter(|row| row.len > 0).scan(rank * padded, move |entry, row| {
                     let request = &step.requests[row.request];
+                    *entry += row.len;
                     let token = request.first_token + row.start_pos - request.computed;
-                    visit(entry, token, row.len, request.replicated && rank > 0);
-                    entry += row.len;
-                }
-            }
+                    Some((*entry - row.len..*entry, token, request.replicated && rank > 0))
+                })
+            })
         };
         let clear_padding = |list: &mut [i32]| {
             (0..pcp).for_each(|rank| list[rank * padded..][step.real_tokens(rank)..padded].fill(0));
         };
         let indices = self.words.list(pcp * padded, |list| {
-            each_row(&mut |entry, token, len, _| count_from(&mut list[entry..][..len], token));
+            rows().for_each(|(entries, token, _)| count_from(&mut list[entries], token));
             clear_padding(list);
         })?;
         let mask = self.words.list(pcp * padded, |list| {
-            each_row(&mut |entry, _, len, copy| list[entry..][..len].fill(i32::from(!copy)));
+            rows().for_each(|(entries, _, copy)| list[entries].fill(i32::from(!copy)));
             clear_padding(list);
         })?;
         let tokens = step.requests.last().map_or(0, |last| last.first_token + last.scheduled);
         let restore = self.words.list(tokens, |list| {
-            each_row(&mut |entry, token, len, copy| {
-                count_from(&mut list[token..][..if copy { 0 } else { len }], entry)
+            let originals = rows().filter(|&(_, _, copy)| !copy);
+            originals.for_each(|(entries, token, _)| {
+                count_from(&mut list[token..][..entries.len()], entries.start)
             });
         })?;
         Ok([indices, mask, restore])

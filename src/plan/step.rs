@@ -190,6 +190,7 @@ impl Step {
         self.requests.iter().any(|entry| entry.is_prefill)
     }
 
+    #[inline]
     pub fn block_ids(&self, request: usize) -> &[i32] {
         &self.block_ids[self.requests[request].blocks.clone()]
     }

@@ -6,7 +6,8 @@ use crate::error::{Result, reserve};
 use crate::topology::Sharding;
 
 impl Step {
-    /// Writes where `shard` keeps each of a piece's tokens, and -1 for padding and for other shards' tokens.
+    /// Writes where `shard` keeps each of a piece's tokens. The entries of other shards' tokens are left alone.
+    #[inline]
     pub(super) fn fill_slots<Cache>(
         &self,
         slots: &mut [i32],
@@ -14,35 +15,32 @@ impl Step {
         sharding: Sharding<Cache>,
         shard: usize,
     ) {
-        let Some(request) = piece.request else { return slots.fill(-1) };
+        let Some(request) = piece.request else { return };
         let (block_ids, mut rest) = (self.block_ids(request), slots);
         for run in sharding.runs(piece.positions()) {
             let slots = rest.split_off_mut(..run.len).expect("runs cover the piece");
             if run.shard == shard {
                 count_from(slots, block_ids[run.column] as usize * sharding.block_rows() + run.offset);
-            } else {
-                slots.fill(-1);
             }
         }
     }
 
-    /// Fills one PCP rank's segment of a list in gathered order, for its tokens from `first` on.
+    /// Fills one PCP rank's segment of a slot list in gathered order, for its tokens from `first` on.
     ///
-    /// Padding, and the copies of replicated tokens on ranks other than 0, get `masked`.
+    /// Entries start as -1, and stay so for the copies of replicated tokens on ranks other than 0.
     pub(super) fn fill_segment(
         &self,
         segment: &mut [i32],
         (pcp_rank, first): (usize, usize),
-        masked: i32,
         mut fill: impl FnMut(&mut [i32], Piece),
     ) {
-        let (window, mut end) = (first..first + segment.len(), 0);
-        for piece in self.pieces(pcp_rank).filter(|piece| window.contains(&piece.token)) {
-            end = piece.token - first + piece.len;
-            let entries = &mut segment[piece.token - first..end];
-            if piece.replicated && pcp_rank > 0 { entries.fill(masked) } else { fill(entries, piece) }
-        }
-        segment[end..].fill(masked);
+        segment.fill(-1);
+        let window = first..first + segment.len();
+        self.pieces(pcp_rank).for_each(|piece| {
+            if window.contains(&piece.token) && (pcp_rank == 0 || !piece.replicated) {
+                fill(&mut segment[piece.token - first..][..piece.len], piece);
+            }
+        });
     }
 }
 
@@ -84,37 +82,42 @@ pub(super) fn fill_cache_pages(row: &mut [i32], block_ids: &[i32], pages_per_blo
 /// The distinct block ids of a gather, in ascending order.
 pub(super) struct BlockSet {
     ids: Vec<i32>,
-    /// For each 64 ids: which are present, and how many smaller ids are. Empty when the ids are too large for it.
-    bitmap: Vec<(u64, u32)>,
+    /// A bit for each id. Empty when the ids are too large for it.
+    present: Vec<u64>,
+    /// For each id that is present, its place in `ids`.
+    places: Vec<u32>,
 }
 
 impl BlockSet {
     /// Real caches hold fewer blocks than this, so they never need the sort.
-    const BITMAP_IDS: usize = 1 << 20;
+    const DIRECT_IDS: usize = 1 << 20;
 
     pub fn new(capacity: usize) -> Result<Self> {
         Ok(Self {
             ids: reserve(capacity, "block ids")?,
-            bitmap: reserve(Self::BITMAP_IDS / 64, "block ids")?,
+            present: reserve(Self::DIRECT_IDS / 64, "block ids")?,
+            places: reserve(Self::DIRECT_IDS, "block ids")?,
         })
     }
 
     /// Becomes the set of all ids in `lists`, which are below `end`.
     pub fn fill<'a>(&mut self, lists: impl Iterator<Item = &'a [i32]>, end: usize) {
         self.ids.clear();
-        self.bitmap.clear();
-        if end > Self::BITMAP_IDS {
+        self.present.clear();
+        if end > Self::DIRECT_IDS {
             lists.for_each(|list| self.ids.extend_from_slice(list));
             self.ids.sort_unstable();
             return self.ids.dedup();
         }
-        self.bitmap.resize(end.div_ceil(64), (0, 0));
-        lists.flatten().for_each(|&id| self.bitmap[id as usize / 64].0 |= 1 << (id % 64));
-        for (word, (present, before)) in (0..).zip(&mut self.bitmap) {
-            *before = self.ids.len() as u32;
-            let mut rest = *present;
+        self.present.resize(end.div_ceil(64), 0);
+        self.places.resize(self.places.len().max(end), 0);
+        lists.flatten().for_each(|&id| self.present[id as usize / 64] |= 1 << (id as usize % 64));
+        for (word, &present) in self.present.iter().enumerate() {
+            let mut rest = present;
             while rest != 0 {
-                self.ids.push(word * 64 + rest.trailing_zeros() as i32);
+                let id = word * 64 + rest.trailing_zeros() as usize;
+                self.places[id] = self.ids.len() as u32;
+                self.ids.push(id as i32);
                 rest &= rest - 1;
             }
         }
@@ -127,10 +130,11 @@ impl BlockSet {
     /// The index of `id` in [`ids`](Self::ids).
     #[inline]
     pub fn place(&self, id: i32) -> Option<usize> {
-        let Some(&(present, before)) = self.bitmap.get(id as usize / 64) else {
-            return self.ids.binary_search(&id).ok();
-        };
-        let bit = 1 << (id % 64);
-        (present & bit != 0).then(|| (before + (present & (bit - 1)).count_ones()) as usize)
+        match self.present.get(id as usize / 64) {
+            Some(present) => {
+                (present >> (id as usize % 64) & 1 != 0).then(|| self.places[id as usize] as usize)
+            }
+            None => self.ids.binary_search(&id).ok(),
+        }
     }
 }

@@ -97,6 +97,7 @@ impl Words {
 }
 
 /// Fills `list` with `first`, `first + 1` and so on.
+#[inline]
 pub(crate) fn count_from(list: &mut [i32], first: usize) {
     // Wrapping, since the last slot may be i32::MAX and the loop then vectorises in debug builds too.
     list.iter_mut().enumerate().for_each(|(i, word)| *word = (first as i32).wrapping_add(i as i32));

@@ -54,6 +54,16 @@ pub(crate) struct Run {
     pub offset: usize,
 }
 
+/// Quotient and remainder. Sizes are usually powers of two, and a division costs more than the rest of a decode's slot.
+#[inline]
+fn divide(value: usize, size: usize) -> (usize, usize) {
+    if size.is_power_of_two() {
+        (value >> size.trailing_zeros(), value & (size - 1))
+    } else {
+        (value / size, value % size)
+    }
+}
+
 /// How one cache is spread over the ranks that share it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sharding<Cache> {
@@ -84,9 +94,11 @@ impl<Cache> Sharding<Cache> {
     }
 
     /// The shard that holds `position`, and where.
+    #[inline]
     pub fn locate(&self, Position(x): Position) -> (usize, LocalPosition) {
-        let run = x / self.interleave;
-        (run % self.shards, LocalPosition(run / self.shards * self.interleave + x % self.interleave))
+        let (run, in_run) = divide(x, self.interleave);
+        let (round, shard) = divide(run, self.shards);
+        (shard, LocalPosition(round * self.interleave + in_run))
     }
 
     /// The inverse of [`locate`](Self::locate).
@@ -95,10 +107,10 @@ impl<Cache> Sharding<Cache> {
     }
 
     /// How many of a request's first `len` positions `shard` holds.
+    #[inline]
     pub fn local_len(&self, shard: usize, len: usize) -> usize {
-        let round = self.interleave * self.shards;
-        let partial = (len % round).saturating_sub(shard * self.interleave).min(self.interleave);
-        len / round * self.interleave + partial
+        let (rounds, rest) = divide(len, self.interleave * self.shards);
+        rounds * self.interleave + rest.saturating_sub(shard * self.interleave).min(self.interleave)
     }
 
     /// Where `shard` keeps `position` of a request with these blocks.
@@ -116,11 +128,12 @@ impl<Cache> Sharding<Cache> {
     }
 
     /// Cuts `positions` into runs, without a division per run.
+    #[inline]
     pub(crate) fn runs(&self, positions: Range<usize>) -> impl Iterator<Item = Run> + use<Cache> {
         let &Self { shards, interleave, block_rows, .. } = self;
         let (mut shard, LocalPosition(y)) = self.locate(Position(positions.start));
-        let mut skipped = y % interleave;
-        let (mut column, mut base) = (y / block_rows, y % block_rows - skipped);
+        let (_, mut skipped) = divide(y, interleave);
+        let (mut column, mut base) = divide(y - skipped, block_rows);
         let mut left = positions.len();
         std::iter::from_fn(move || {
             let len = left.min(interleave - skipped);

@@ -54,14 +54,14 @@ impl Builder<'_> {
         (shared, if exchanges { step.padded_tokens - shared } else { 0 })
     }
 
-    /// A list in write order. `fill` writes the entries of one piece.
+    /// A slot list in write order. `fill` writes the entries of one piece that are not -1.
     pub fn write_order(&mut self, mut fill: impl FnMut(&mut [i32], Piece)) -> Result<Span> {
         let (step, (shared, sent)) = (self.step, self.exchange_sizes());
         self.words.list(shared + self.topology.pcp() * sent, |list| {
             let (local, gathered) = list.split_at_mut(shared);
-            step.fill_segment(local, (0, 0), -1, &mut fill);
+            step.fill_segment(local, (0, 0), &mut fill);
             for (rank, segment) in gathered.chunks_exact_mut(sent.max(1)).enumerate() {
-                step.fill_segment(segment, (rank, shared), -1, &mut fill);
+                step.fill_segment(segment, (rank, shared), &mut fill);
             }
         })
     }

@@ -148,12 +148,9 @@ impl<'a> Builder<'a> {
         );
         let fresh_slots = (page_count > gathered_pages).then(|| {
             self.write_order(|slots, piece| {
-                let Some(request) = piece.request.filter(|&request| wanted(request)) else {
-                    return slots.fill(-1);
-                };
+                let Some(request) = piece.request.filter(|&request| wanted(request)) else { return };
                 let fresh_from = first_fresh(request).max(piece.start_pos);
-                let (earlier, fresh) = slots.split_at_mut((fresh_from - piece.start_pos).min(piece.len));
-                earlier.fill(-1);
+                let fresh = &mut slots[(fresh_from - piece.start_pos).min(piece.len)..];
                 count_from(
                     fresh,
                     scratch.first_fresh_page[request] * block_size + fresh_from - first_fresh(request),
