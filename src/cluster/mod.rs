@@ -18,6 +18,7 @@ pub use tokens::{Chunk, History, IndexerTokens, Output, Tokens};
 use crate::backend::Backend;
 use crate::comm::{Communicator, Hub, Local};
 use crate::error::{Result, ensure};
+use crate::plan::schedule::Scheduler;
 use crate::plan::{Batch, Cost, GraphShape, LayerConfig, Planner, Request};
 use blocks::Requests;
 use rank::Rank;
@@ -75,6 +76,7 @@ impl Cluster {
             "the first layer must have an indexer"
         );
         let planner = Planner::new(config.topology, config.limits, 0)?;
+        threads::ensure_room(config.topology.stage_size(), Scheduler::footprint(&config))?;
         let start = |rank, ()| Rank::new(config, rank, connect(rank)?, indexer_layers, blocks);
         let ranks = threads::each(std::iter::repeat_n((), config.topology.stage_size()), None, start)?;
         let requests = Requests::new(blocks, config.topology.block_tokens());

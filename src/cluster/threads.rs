@@ -1,20 +1,39 @@
 //! Running one piece of work on every rank at once.
 
 use crate::comm::Hub;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, reserve};
+
+/// The usual 8 MiB that a vendor's libraries may expect, shrinking as ranks get many.
+fn stack_bytes(ranks: usize) -> usize {
+    ((128 << 20) / ranks).clamp(256 << 10, 8 << 20)
+}
+
+/// Refuses ranks that would exhaust the address space. A thread that starts without any aborts the process.
+pub(super) fn ensure_room(ranks: usize, rank_bytes: usize) -> Result<()> {
+    // Twice the estimate, for the allocator's arenas and the steps' own buffers.
+    let each = (rank_bytes + stack_bytes(ranks)).saturating_mul(2);
+    let trial: Result<Vec<_>> = (0..ranks).map(|_| reserve::<u8>(each, "")).collect();
+    let fits = std::hint::black_box(trial).is_ok();
+    let refusal = || Error::OutOfMemory {
+        bytes: each.saturating_mul(ranks),
+        purpose: format!("{ranks} ranks in one process"),
+    };
+    if fits { Ok(()) } else { Err(refusal()) }
+}
 
 /// Runs `work` on a thread for each item. If any fails, returns the error that the others merely report.
 pub(super) fn each<I: Send, T: Send>(
-    items: impl Iterator<Item = I>,
+    items: impl ExactSizeIterator<Item = I>,
     hub: Option<&Hub>,
     work: impl Fn(usize, I) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
     hub.inspect(|hub| hub.reset());
+    let stack = stack_bytes(items.len());
     let finish = |rank| hub.inspect(|hub| hub.finish(rank));
     let results: Vec<_> = std::thread::scope(|scope| {
         let spawn = |(rank, item)| {
             let (work, thread) =
-                (&work, std::thread::Builder::new().name(format!("rank {rank}")).stack_size(1 << 20));
+                (&work, std::thread::Builder::new().name(format!("rank {rank}")).stack_size(stack));
             let run = move || {
                 let result = Error::catch_panic(|| work(rank, item));
                 finish(rank);

@@ -36,7 +36,7 @@ impl Planner {
             place: topology.coordinates(rank)?,
             step: Step::new(topology, limits)?,
             words: Words::new(metadata_lists::capacity(&topology, &limits))?,
-            gathered_blocks: BlockSet::new(limits.block_id_capacity(&topology))?,
+            gathered_blocks: BlockSet::new(&topology, &limits)?,
             sorted_rows: reserve(limits.all_rows_capacity(&topology), "rows")?,
         })
     }

@@ -1,9 +1,10 @@
 //! Slot lists, block tables and block sets, for the runner's metadata and the layer's schedule alike.
 
+use super::Limits;
 use super::step::{Piece, Step};
 use super::words::count_from;
 use crate::error::{Result, reserve};
-use crate::topology::Sharding;
+use crate::topology::{Sharding, Topology};
 
 impl Step {
     /// Writes where `shard` keeps each of a piece's tokens. The entries of other shards' tokens are left alone.
@@ -92,11 +93,12 @@ impl BlockSet {
     /// Real caches hold fewer blocks than this, so they never need the sort.
     const DIRECT_IDS: usize = 1 << 20;
 
-    pub fn new(capacity: usize) -> Result<Self> {
+    pub fn new(topology: &Topology, limits: &Limits) -> Result<Self> {
+        let direct = limits.num_blocks.unwrap_or(usize::MAX).min(Self::DIRECT_IDS);
         Ok(Self {
-            ids: reserve(capacity, "block ids")?,
-            present: reserve(Self::DIRECT_IDS / 64, "block ids")?,
-            places: reserve(Self::DIRECT_IDS, "block ids")?,
+            ids: reserve(limits.block_id_capacity(topology), "block ids")?,
+            present: reserve(direct.div_ceil(64), "block ids")?,
+            places: reserve(direct, "block ids")?,
         })
     }
 
@@ -104,7 +106,7 @@ impl BlockSet {
     pub fn fill<'a>(&mut self, lists: impl Iterator<Item = &'a [i32]>, end: usize) {
         self.ids.clear();
         self.present.clear();
-        if end > Self::DIRECT_IDS {
+        if end > self.places.capacity() {
             lists.for_each(|list| self.ids.extend_from_slice(list));
             self.ids.sort_unstable();
             return self.ids.dedup();

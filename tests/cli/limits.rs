@@ -54,3 +54,13 @@ fn absurd_sizes_are_refused() {
         capped(args, "").assert_refused(&[option]);
     }
 }
+
+#[test]
+fn more_ranks_than_the_address_space_holds_are_an_error_not_an_abort() {
+    let run = "run tests/data/attention/dsv32_small.safetensors --tp 8 --pcp 128 --dcp 1024 --block-size 1";
+    if spawn::emulated() {
+        return eprintln!("not run under an emulator, where the cap cannot be set");
+    }
+    let finished = capped(run, "");
+    assert!(finished.status == 1 && finished.stderr.contains("1024 ranks in one process"), "{finished:?}");
+}

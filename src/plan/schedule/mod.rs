@@ -31,7 +31,7 @@ pub(crate) use transfer::{Shares, Transfer};
 use super::step::Step;
 use super::tables::BlockSet;
 use super::words::Words;
-use super::{GraphShape, LayerConfig};
+use super::{GraphShape, LayerConfig, MAX_TABLE_WORDS};
 use crate::error::{Result, ensure, reserve};
 use builder::Builder;
 
@@ -84,12 +84,18 @@ impl Scheduler {
             shares: reserve(Self::share_capacity(config), "collectives")?,
             routes: routes::Chosen::new(limits.max_requests)?,
             gather: history::Scratch {
-                blocks: BlockSet::new(limits.block_id_capacity(topology))?,
+                blocks: BlockSet::new(topology, limits)?,
                 first_fresh_page: reserve(limits.max_requests, "requests")?,
             },
             jobs: jobs::Jobs::new(config)?,
             shard_tokens: reserve(topology.pcp(), "ranks")?,
         })
+    }
+
+    /// About the address space that one scheduler and a layer's copies of its lists reserve.
+    pub fn footprint(config: &LayerConfig) -> usize {
+        let lists = word_capacity(config).min(MAX_TABLE_WORDS) * (2 + config.limits.speculative_tokens);
+        lists * size_of::<i32>() + 512 * config.topology.stage_size()
     }
 
     /// A send and a receive range for each member of each of at most six uneven collectives.
