@@ -118,7 +118,7 @@ pub unsafe extern "C" fn sfa_layer_cache_layout(
     guard(|| {
         let config = required("layer", layer)?.0.config();
         let indexer = config.topology.indexer_sharding();
-        ensure_size("blocks", blocks, (1 << 31) / indexer.block_rows())?;
+        ensure_size("blocks", blocks, indexer.max_blocks())?;
         let describe = |planes: &mut dyn Iterator<Item = Plane>, pages| {
             [(); 2].map(|()| {
                 let Some(plane) = planes.next() else { return SfaTensor::ABSENT };

@@ -40,7 +40,7 @@ impl Layer {
     /// Allocates one layer's caches for `blocks` block ids. Their contents are unspecified.
     pub fn allocate_cache(&mut self, blocks: usize, has_indexer: bool) -> Result<PagedCache> {
         let (config, indexer) = (self.config, self.config.topology.indexer_sharding());
-        ensure_size("blocks", blocks, (1 << 31) / indexer.block_rows())?;
+        ensure_size("blocks", blocks, indexer.max_blocks())?;
         let main = config.main_planes().map(|plane| (plane, blocks));
         let index = config
             .index_planes()

@@ -161,12 +161,16 @@ impl Layer {
         Ok(())
     }
 
+    /// Memory that collectives can use: the communicator's own if it has any, else the backend's.
+    fn collective_memory(&mut self, bytes: usize) -> Result<Buffer> {
+        self.communicator.workspace(bytes)?.map_or_else(|| self.backend.allocate(bytes), Ok)
+    }
+
     fn reserve(&mut self, schedule: &Schedule) -> Result<()> {
         if schedule.workspace_bytes > self.workspace.len() || self.workspace.is_empty() {
             // Headroom, so that a context that grows by a chunk a step does not allocate each time.
             let bytes = schedule.workspace_bytes.max(self.workspace.len() + self.workspace.len() / 2).max(64);
-            let larger =
-                self.communicator.workspace(bytes)?.map_or_else(|| self.backend.allocate(bytes), Ok)?;
+            let larger = self.collective_memory(bytes)?;
             larger.bytes().expect_on("workspace", self.backend.device())?;
             ensure!(larger.len() >= bytes, "workspace", "expected {bytes} bytes, got {}", larger.len());
             let outgrown = std::mem::replace(&mut self.workspace, larger);

@@ -99,7 +99,7 @@ impl Layer {
         }
         // Memory of its own, so that a loaded step's workspace stays as it is.
         let bytes = (1 + group.size()) * VOTE_BYTES;
-        let memory = self.communicator.workspace(bytes)?.map_or_else(|| self.backend.allocate(bytes), Ok)?;
+        let memory = self.collective_memory(bytes)?;
         let send = memory.bytes().dense_at(0, DType::I8, &[VOTE_BYTES])?;
         let recv = memory.bytes().dense_at(VOTE_BYTES, DType::I8, &[bytes - VOTE_BYTES])?;
         let mut votes = vec![[tokens as u64; VOTE_BYTES / size_of::<u64>()]; group.size()];

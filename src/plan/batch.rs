@@ -170,12 +170,12 @@ fn check_blocks(i: usize, request: &Request<'_>, topology: &Topology, limits: &L
     let blocks = highest as usize + 1;
     let held = limits.num_blocks.unwrap_or(usize::MAX);
     ensure!(blocks <= held, field, "id {highest} is outside the cache's {held} blocks");
-    let block_rows = topology.indexer_sharding().block_rows();
+    let usable = topology.indexer_sharding().max_blocks();
     ensure!(
-        blocks * block_rows <= 1 << 31,
+        blocks <= usable,
         field,
         "the slots of id {highest} do not fit int32; the largest usable id is {}",
-        (1 << 31) / block_rows - 1
+        usable - 1
     );
     Ok(blocks)
 }

@@ -123,6 +123,11 @@ impl<Cache> Sharding<Cache> {
         }
     }
 
+    /// The block ids whose slots all fit int32.
+    pub(crate) fn max_blocks(&self) -> usize {
+        (1 << 31) / self.block_rows
+    }
+
     pub(crate) fn block_rows(&self) -> usize {
         self.block_rows
     }
