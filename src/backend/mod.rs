@@ -10,6 +10,7 @@ mod cpu;
 mod host;
 mod ops;
 mod reference;
+pub(crate) mod sealed;
 
 pub use cpu::{CpuOptions, SimdLevel, cpu};
 pub(crate) use ops::Coverage;
@@ -26,11 +27,6 @@ use crate::plan::LayerConfig;
 pub struct Support {
     /// Whether [`Select::scores`] may be given. Without scores, a sharded indexer cache is gathered.
     pub index_scores: bool,
-}
-
-pub(crate) mod sealed {
-    /// Keeps [`Backend`](super::Backend) free to gain operations.
-    pub trait Sealed {}
 }
 
 /// The operations of one rank's device.

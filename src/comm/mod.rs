@@ -94,8 +94,9 @@ impl Traffic {
 
 /// One rank's end of the collectives.
 ///
-/// At most one collective is under way: each [`start`](Self::start) is followed by a [`wait`](Self::wait) with the
-/// same argument, and only work on other memory comes between. No call may block without a time-out.
+/// Each [`start`](Self::start) is followed by a [`wait`](Self::wait) with the same argument, and only work on other
+/// memory comes between. At most [`max_in_flight`](Self::max_in_flight) are under way, and they are waited for in
+/// the order of their starts. No call may block without a time-out.
 pub trait Communicator: Send {
     /// Provides the layer's workspace, if collectives can only use memory that the communicator knows.
     ///
@@ -103,6 +104,11 @@ pub trait Communicator: Send {
     /// Called again when a step needs more; earlier workspaces stay in use until they are dropped.
     fn workspace(&mut self, _bytes: usize) -> Result<Option<Buffer>> {
         Ok(None)
+    }
+
+    /// How many collectives may be under way at once. They must still run one after another, in the order started.
+    fn max_in_flight(&self) -> usize {
+        1
     }
 
     /// Begins a collective, ordered after the backend's queued work.
