@@ -173,14 +173,28 @@ fn pages(name: &str, view: View<'_>) -> Result<[usize; 2]> {
 
 impl Select<'_> {
     pub(crate) fn check(&self, device: Device) -> Result<()> {
-        let ([tokens, heads, width], dtype) = (axes("q", self.q)?, float_type("q", self.q)?);
+        let dtype = float_type("q", self.q)?;
+        let weight_type = if self.weights.dtype() == DType::F32 { DType::F32 } else { dtype };
+        self.check_shapes(device, weight_type)
+    }
+
+    /// The checks for int8 queries with f16 `q_scales [T,Hi]`. The weights may have any float type.
+    pub(crate) fn check_quantized(&self, q_scales: View<'_>, device: Device) -> Result<()> {
+        let shape = axes::<3>("q", self.q)?;
+        self.q.expect("q", DType::I8, &shape)?;
+        device.input("q_scales", q_scales, DType::F16, &shape[..2])?;
+        ensure!(self.cache.scales.is_some(), "key_scales", "int8 queries need an int8 cache with scales");
+        self.check_shapes(device, float_type("weights", self.weights)?)
+    }
+
+    fn check_shapes(&self, device: Device, weight_type: DType) -> Result<()> {
+        let [tokens, heads, width] = axes("q", self.q)?;
         self.q.expect_on("q", device)?;
         ensure_size("q (heads)", heads, MAX_WIDTH)?;
         ensure_size("q (width)", width, MAX_WIDTH)?;
-        let weight_type = if self.weights.dtype() == DType::F32 { DType::F32 } else { dtype };
         device.input("weights", self.weights, weight_type, &[tokens, heads])?;
         let [pages, block_size] = pages("key_cache", self.cache.keys)?;
-        let key_type = if self.cache.scales.is_some() { DType::I8 } else { dtype };
+        let key_type = if self.cache.scales.is_some() { DType::I8 } else { self.q.dtype() };
         device.input("key_cache", self.cache.keys, key_type, &[pages, block_size, width])?;
         if let Some(scales) = self.cache.scales {
             device.input("key_scales", scales, DType::F16, &[pages, block_size, 1])?;

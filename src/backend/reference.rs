@@ -19,7 +19,7 @@ impl Kernels for Reference {
         "reference".into()
     }
 
-    fn select(&mut self, op: &Select<'_>, queries: &[Query]) -> Result<()> {
+    fn select(&mut self, op: &Select<'_>, q_scales: Option<View<'_>>, queries: &[Query]) -> Result<()> {
         for (token, query) in queries.iter().enumerate() {
             let mut q = matrix(op.q, (0..op.q.dim(1)).map(|head| [token, head]));
             let weights = matrix(op.weights, [[token]].into_iter()).remove_axis(Axis(0));
@@ -27,7 +27,10 @@ impl Kernels for Reference {
             let mut keys = matrix(op.cache.keys, slots.iter().copied());
             if let Some(scales) = op.cache.scales {
                 keys *= &matrix(scales, slots.iter().copied());
-                q.rows_mut().into_iter().for_each(through_int8);
+                match q_scales {
+                    Some(q_scales) => q *= &matrix(q_scales, [[token]].into_iter()).t(),
+                    None => q.rows_mut().into_iter().for_each(through_int8),
+                }
             }
             // One key at a time, so that a score's rounding does not depend on its neighbours.
             let scores = keys.rows().into_iter().map(|key| weights.dot(&q.dot(&key).mapv(relu)));

@@ -189,6 +189,8 @@ pub struct Indexing {
     pub keys: Tensor,
     pub topk: usize,
     pub int8: bool,
+    /// With these, `q` is int8.
+    pub q_scales: Option<Tensor>,
     pub counts: Option<Vec<i32>>,
 }
 
@@ -198,7 +200,7 @@ impl Indexing {
         let q = generated(dtype, &[tokens, heads, width], &mut value);
         let weights = generated(dtype, &[tokens, heads], &mut value);
         let keys = generated(dtype, &[layout.keys(), width], value);
-        Self { layout, q, weights, keys, topk, int8: false, counts: None }
+        Self { layout, q, weights, keys, topk, int8: false, q_scales: None, counts: None }
     }
 
     /// The selected positions and their scores.
@@ -220,16 +222,22 @@ impl Indexing {
         let mut indices = strides.apply(&generated(DType::I32, &shape, || -9.0));
         let mut scores = strides.apply(&poisoned(DType::F32, &shape));
         let row_of: Vec<_> = layout.rows.iter().zip(0..).flat_map(|(row, i)| vec![i; row.0]).collect();
-        backend.select(&Select {
-            q: strides.apply(&self.q).view(),
-            weights: strides.apply(&self.weights).view(),
+        let q = strides.apply(&self.q);
+        let weights = strides.apply(&self.weights);
+        let op = Select {
+            q: q.view(),
+            weights: weights.view(),
             cache: IndexKeys { keys: keys.view(), scales: scales.as_ref().map(Restrided::view) },
             rows: tables.rows(),
             visible: self.counts.as_ref().map(|counts| Visible { counts: list(counts), rows: list(&row_of) }),
             indices: indices.view_mut(),
             scores: with_scores.then_some(scores.view_mut()),
             planned_pairs: 0,
-        })?;
+        };
+        match &self.q_scales {
+            Some(q_scales) => backend.select_quantized(&op, strides.apply(q_scales).view())?,
+            None => backend.select(&op)?,
+        }
         Ok((indices.dense(), scores.dense()))
     }
 }

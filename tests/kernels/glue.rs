@@ -47,7 +47,7 @@ pub fn merge_partials(parts: &[f32], part_lse: &[f32]) -> (f32, f32) {
 }
 
 #[track_caller]
-fn assert_refused<T>(result: Result<T>, message: &str) {
+pub fn assert_refused<T>(result: Result<T>, message: &str) {
     let error = result.err().expect("must be refused");
     assert!(error.is_bad_input() && error.to_string().contains(message), "{error}");
 }
@@ -124,6 +124,33 @@ fn short_contexts_are_listed_whole() {
     let mut indices = Tensor::zeros(DType::I32, &[3, 3]).unwrap();
     reference().list_visible(indices.view_mut(), list(&[2, 0, 3])).unwrap();
     assert_eq!(indices.as_slice::<i32>().unwrap(), [0, 1, -1, -1, -1, -1, 0, 1, 2]);
+}
+
+#[test]
+fn a_length_passes_the_gate_only_where_its_index_column_holds_a_key() {
+    let indices = ints(&[4, 3], &[7, 0, -1, 7, -1, 7, -1, 9, -1, 7, i32::MIN, 7]);
+    let column = indices.view().narrow(1, 1..2).unwrap();
+    for mut backend in all_backends() {
+        let mut gated = poisoned(DType::I32, &[4]);
+        backend.gate_lengths(gated.view_mut(), list(&[10, 20, 30, 40]), column).unwrap();
+        assert_refused(backend.gate_lengths(gated.view_mut(), list(&[1; 4]), indices.view()), "first");
+        assert_eq!(gated.as_slice::<i32>().unwrap(), [10, 0, 30, 0]);
+    }
+}
+
+#[test]
+fn the_mailbox_holds_zeros_and_then_the_last_post() {
+    for mut backend in all_backends() {
+        let mut read = [9i32; 2];
+        backend.read_mailbox(bytemuck::cast_slice_mut(&mut read));
+        assert_eq!(read, [0, 0]);
+        for post in [[1, -2], [3, 4]] {
+            backend.post(list(&post)).unwrap();
+            assert_refused(backend.post(list(&[5])), "has 4 bytes, but the first post had 8");
+            backend.read_mailbox(bytemuck::cast_slice_mut(&mut read));
+            assert_eq!(read, post);
+        }
+    }
 }
 
 #[test]

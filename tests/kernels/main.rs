@@ -4,6 +4,7 @@ mod against_reference;
 mod case;
 mod faults;
 mod glue;
+mod quantized_queries;
 mod reproducible;
 mod transformers;
 

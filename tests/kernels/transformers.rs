@@ -35,6 +35,7 @@ fn check(name: &str) {
         keys: widened("index_k"),
         topk: k,
         int8: false,
+        q_scales: None,
         counts: Some(tokens().map(|token| token as i32 + 1).collect()),
     };
     let attending = Attending {

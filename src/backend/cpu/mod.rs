@@ -20,6 +20,7 @@ use self::threads::Threads;
 use super::host::{Host, Kernels, Query};
 use super::{Attend, Backend, Select};
 use crate::error::{Error, Result, ensure_size};
+use crate::memory::View;
 
 const MAX_THREADS: usize = 1024;
 
@@ -110,8 +111,8 @@ impl Kernels for Cpu {
         format!("cpu ({}, {threads} thread{})", self.level, if threads == 1 { "" } else { "s" })
     }
 
-    fn select(&mut self, op: &Select<'_>, queries: &[Query]) -> Result<()> {
-        self.select_in_waves(op, queries)
+    fn select(&mut self, op: &Select<'_>, q_scales: Option<View<'_>>, queries: &[Query]) -> Result<()> {
+        self.select_in_waves(op, q_scales, queries)
     }
 
     fn attend(&mut self, op: &Attend<'_>, queries: &[Query]) -> Result<()> {

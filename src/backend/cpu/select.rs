@@ -3,8 +3,9 @@
 use super::Cpu;
 use super::keys::{BLOCK, Source, Table};
 use super::math::{INDEX_EXTRA_ROWS, Math};
-use super::panels::{Panels, transpose, widen};
+use super::panels::{Panels, row, transpose, widen};
 use super::scratch::{Staging, Wave, Worker};
+use super::simd::load;
 use super::threads::Crew;
 use crate::backend::Select;
 use crate::backend::host::{Query, grow, quantize_row};
@@ -22,6 +23,8 @@ const TASKS_PER_THREAD: usize = 32;
 struct Indexer<'a> {
     math: &'a dyn Math,
     q: HostBytes<'a>,
+    /// `[T,Hi,1]`, if the queries come quantised.
+    q_scales: Option<HostBytes<'a>>,
     weights: HostBytes<'a>,
     source: Source<'a>,
     table: Table<'a>,
@@ -80,23 +83,31 @@ struct Task<'a> {
 }
 
 impl Cpu {
-    pub(super) fn select_in_waves(&mut self, op: &Select<'_>, queries: &[Query]) -> Result<()> {
+    pub(super) fn select_in_waves(
+        &mut self,
+        op: &Select<'_>,
+        q_scales: Option<View<'_>>,
+        queries: &[Query],
+    ) -> Result<()> {
         let (math, keys, topk) = (&*self.math, op.cache.keys, op.indices.dim(1));
         let panels = Panels::new(op.q.dim(1), math.lanes());
         let sizes = Sizes { panels, depth: op.q.dim(2), topk, with_scores: op.scores.is_some() };
         let scaled = op.cache.scales.is_some();
         let table = op.rows.block_table.insert_axis(2);
-        let views = [op.q, op.weights, keys, op.cache.scales.unwrap_or(keys), table];
+        let quantized = q_scales.is_some();
+        let q_scales = q_scales.map_or(op.q, |scales| scales.insert_axis(2));
+        let views = [op.q, q_scales, op.weights, keys, op.cache.scales.unwrap_or(keys), table];
         let mut first = 0;
         while first < queries.len() {
             let queries = &queries[first..][..sizes.wave(&queries[first..])];
             let mut crew =
                 self.threads.crew(sizes.total_scored(queries).saturating_mul(sizes.query_floats()))?;
-            View::read(views, |[q, weights, values, scales, pages]| {
+            View::read(views, |[q, q_scales, weights, values, scales, pages]| {
                 let source =
                     if scaled { Source::Scaled { values, scales } } else { Source::Plain(values, None) };
                 let table = Table { pages, block_size: values.dim(1) };
-                Indexer { math, q, weights, source, table, sizes }.run(
+                let q_scales = quantized.then_some(q_scales);
+                Indexer { math, q, q_scales, weights, source, table, sizes }.run(
                     &mut crew,
                     &mut self.wave,
                     first,
@@ -176,8 +187,11 @@ impl Indexer<'_> {
             for (head, values) in heads.clone().zip(values.chunks_mut(depth)) {
                 widen(values, &self.q, &[token, head], bytes);
                 if let Source::Scaled { .. } = self.source {
-                    let scale = half::f16::from_f32(quantize_row(values)).to_f32();
-                    values.iter_mut().for_each(|value| *value *= scale);
+                    let scale = match &self.q_scales {
+                        Some(scales) => load(row(scales, &[token, head], bytes)),
+                        None => half::f16::from_f32(quantize_row(values)),
+                    };
+                    values.iter_mut().for_each(|value| *value *= scale.to_f32());
                 }
             }
             transpose(panel, values, depth);

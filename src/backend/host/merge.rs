@@ -55,6 +55,19 @@ pub(super) fn list_visible(scratch: &mut Scratch, indices: View<'_>, counts: Vie
     Ok(())
 }
 
+pub(super) fn gate_lengths(gated: View<'_>, lengths: View<'_>, first: View<'_>) -> Result<()> {
+    let tokens = lengths.dim(0);
+    Device::Host.input("lengths", lengths, DType::I32, &[tokens])?;
+    Device::Host.input("first", first, DType::I32, &[tokens, 1])?;
+    Device::Host.output("gated", gated, DType::I32, &[tokens])?;
+    let first = first.remove_axis(1)?;
+    for token in 0..tokens {
+        let length = if first.int(token) < 0 { 0 } else { lengths.int(token) };
+        gated.insert_axis(1).store_ints(&[token], &[length]);
+    }
+    Ok(())
+}
+
 /// A divisor for positions. 32-bit division is several times faster, and no position reaches the limit.
 fn divisor(value: usize) -> u32 {
     u32::try_from(value).unwrap_or(u32::MAX)

@@ -1,5 +1,6 @@
 //! What the backends in host memory share: data movement, quantisation, merging and the checks on table contents.
 
+mod mailbox;
 mod merge;
 mod movement;
 mod quantize;
@@ -11,6 +12,7 @@ pub(crate) use quantize::{quantize_row, unpack_row};
 pub(crate) use queries::Query;
 pub(crate) use scratch::grow;
 
+use self::mailbox::Mailbox;
 use self::scratch::Scratch;
 use super::{Attend, Backend, MainKeys, MergeCandidates, MergePartials, Select, Shard, Support, sealed};
 use crate::error::{Result, ensure};
@@ -21,8 +23,8 @@ use crate::plan::LayerConfig;
 pub(crate) trait Kernels: Send {
     fn describe(&self) -> String;
 
-    /// Writes the selection of each query, valid entries in ascending position.
-    fn select(&mut self, op: &Select<'_>, queries: &[Query]) -> Result<()>;
+    /// Writes the selection of each query, valid entries in ascending position. With `q_scales`, `op.q` is int8.
+    fn select(&mut self, op: &Select<'_>, q_scales: Option<View<'_>>, queries: &[Query]) -> Result<()>;
 
     fn attend(&mut self, op: &Attend<'_>, queries: &[Query]) -> Result<()>;
 }
@@ -32,16 +34,52 @@ pub(crate) struct Host<K> {
     kernels: K,
     queries: Vec<Query>,
     scratch: Scratch,
+    mailbox: Mailbox,
     scored_pairs: u64,
 }
 
 impl<K: Kernels + 'static> Host<K> {
     pub fn boxed(kernels: K) -> Box<dyn Backend> {
-        Box::new(Self { kernels, queries: Vec::new(), scratch: Scratch::default(), scored_pairs: 0 })
+        Box::new(Self {
+            kernels,
+            queries: Vec::new(),
+            scratch: Scratch::default(),
+            mailbox: Mailbox::default(),
+            scored_pairs: 0,
+        })
     }
 }
 
-impl<K> sealed::Sealed for Host<K> {}
+impl<K: Kernels> Host<K> {
+    fn select_checked(&mut self, op: &Select<'_>, q_scales: Option<View<'_>>) -> Result<()> {
+        let causal = op.visible.is_none();
+        queries::resolve(&mut self.scratch, &mut self.queries, op.q.dim(0), &op.rows, causal, op.cache.keys)?;
+        if let Some(visible) = op.visible {
+            queries::narrow(&mut self.queries, visible.counts)?;
+        }
+        self.scored_pairs += self.queries.iter().map(|query| query.visible as u64).sum::<u64>();
+        self.kernels.select(op, q_scales, &self.queries)
+    }
+}
+
+impl<K: Kernels> sealed::Sealed for Host<K> {
+    fn select_quantized(&mut self, op: &Select<'_>, q_scales: View<'_>) -> Result<()> {
+        op.check_quantized(q_scales, Device::Host)?;
+        self.select_checked(op, Some(q_scales))
+    }
+
+    fn gate_lengths(&mut self, gated: View<'_>, lengths: View<'_>, first: View<'_>) -> Result<()> {
+        merge::gate_lengths(gated, lengths, first)
+    }
+
+    fn post(&mut self, source: View<'_>) -> Result<()> {
+        self.mailbox.post(source)
+    }
+
+    fn read_mailbox(&mut self, target: &mut [u8]) {
+        self.mailbox.read(target);
+    }
+}
 
 impl<K: Kernels> Backend for Host<K> {
     fn describe(&self) -> String {
@@ -102,19 +140,7 @@ impl<K: Kernels> Backend for Host<K> {
 
     fn select(&mut self, op: &Select<'_>) -> Result<()> {
         op.check(Device::Host)?;
-        queries::resolve(
-            &mut self.scratch,
-            &mut self.queries,
-            op.q.dim(0),
-            &op.rows,
-            op.visible.is_none(),
-            op.cache.keys,
-        )?;
-        if let Some(visible) = op.visible {
-            queries::narrow(&mut self.queries, visible.counts)?;
-        }
-        self.scored_pairs += self.queries.iter().map(|query| query.visible as u64).sum::<u64>();
-        self.kernels.select(op, &self.queries)
+        self.select_checked(op, None)
     }
 
     fn merge_candidates(&mut self, op: &MergeCandidates<'_>) -> Result<()> {
