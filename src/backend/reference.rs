@@ -1,8 +1,8 @@
 //! The contract, written to be read: one query at a time, with sums in f64.
 
-use ndarray::{Array2, ArrayViewMut1, Axis, concatenate, s};
+use ndarray::{Array1, Array2, ArrayView2, ArrayViewMut1, Axis, concatenate, s};
 
-use super::host::{Candidate, Host, Kernels, Query, keep_best, quantize_row, unpack_row};
+use super::host::{Candidate, Host, Kernels, Query, keep_best, quantize_row, settle_head, unpack_row};
 use super::{Attend, Backend, MainKeys, Rows, Select};
 use crate::error::Result;
 use crate::memory::View;
@@ -63,16 +63,11 @@ impl Kernels for Reference {
                 let q = joined(op.q_nope, op.q_rope, index);
                 let mut lse = Vec::new();
                 for (head, q) in q.rows().into_iter().enumerate() {
-                    let logits = keys.dot(&q) * f64::from(op.scale);
-                    let peak = logits.fold(f64::NEG_INFINITY, |peak, &logit| peak.max(logit));
-                    let weights = logits.mapv(|logit| (logit - peak).exp());
-                    let out = (&weights / weights.sum()).dot(&keys.slice(s![.., ..width]));
-                    op.out.store_floats(
-                        &[token, group, head],
-                        &out.mapv(|x| x as f32).to_vec(),
-                        &mut Vec::new(),
-                    );
-                    lse.push((peak + weights.sum().ln()) as f32);
+                    // A dense copy, since the order of a product's sums depends on the strides.
+                    let logits = keys.dot(&q.to_owned()) * f64::from(op.scale);
+                    let (out, log_sum) = weigh(&logits, keys.slice(s![.., ..width]));
+                    op.out.store_floats(&[token, group, head], &out, &mut Vec::new());
+                    lse.push(log_sum);
                 }
                 if let Some(target) = op.lse {
                     target.store_floats(&[token, group], &lse, &mut Vec::new());
@@ -81,6 +76,21 @@ impl Kernels for Reference {
         }
         Ok(())
     }
+}
+
+/// One head's softmax of `logits` applied to `values`, and its log-sum-exp.
+fn weigh(logits: &Array1<f64>, values: ArrayView2<'_, f64>) -> (Vec<f32>, f32) {
+    if logits.is_empty() {
+        return (vec![0.0; values.ncols()], f32::NEG_INFINITY);
+    }
+    // A finite start, so that logits of -inf get weight 0.
+    let peak = logits.fold(f64::MIN, |peak, &logit| peak.max(logit));
+    let weights = logits.mapv(|logit| (logit - peak).exp());
+    let total = weights.sum();
+    // The largest weight is 1, unless all are 0.
+    let mut out = (weights / total.max(1.0)).dot(&values).mapv(|x| x as f32).to_vec();
+    let lse = settle_head(&mut out, (peak + total.ln()) as f32);
+    (out, lse)
 }
 
 /// Keeps NaN, as PyTorch's does.

@@ -30,7 +30,7 @@ pub fn merge_candidates(shards: &[(Tensor, Tensor)], interleave: usize) -> Resul
     Ok(indices)
 }
 
-fn merge(parts: &Tensor, part_lse: &[f32]) -> (Vec<f32>, Vec<f32>) {
+pub fn merge(parts: &Tensor, part_lse: &[f32]) -> (Vec<f32>, Vec<f32>) {
     let shape = parts.shape();
     let (mut out, mut lse) = (poisoned(parts.dtype(), &shape[1..]), poisoned(DType::F32, &shape[1..3]));
     let part_lse = floats(DType::F32, &shape[..3], part_lse);

@@ -4,8 +4,10 @@ mod against_reference;
 mod case;
 mod faults;
 mod glue;
+mod non_finite;
 mod quantized_queries;
 mod reproducible;
+mod threads;
 mod transformers;
 
 use ascend_sfa::backend::{self, Backend, CpuOptions, SimdLevel};

@@ -11,7 +11,7 @@ use super::math::{Math, STATE_EXTRA_ROWS, state_rows};
 use super::panels::{Panels, row, transpose, widen};
 use super::scratch::{Staging, Wave, Worker};
 use super::threads::Crew;
-use crate::backend::host::{Query, grow};
+use crate::backend::host::{Query, grow, settle_head};
 use crate::backend::{Attend, MainKeys};
 use crate::error::Result;
 use crate::memory::{DType, HostBytes, View};
@@ -237,11 +237,14 @@ impl Attention<'_> {
         transpose(&mut staging.values, &state[STATE_EXTRA_ROWS * lanes..][..width * lanes], lanes);
         let heads = staging.values.chunks_mut(width).zip(results.chunks_mut(self.sizes.head_bytes()));
         for (lane, (values, result)) in heads.enumerate() {
-            let (peak, total) = (state[lane], state[lanes + lane]);
-            let (factor, (out, lse)) = (total.recip(), result.split_at_mut(width * dtype.size()));
+            let (out, lse) = result.split_at_mut(width * dtype.size());
+            let peak = state[lane];
+            let total = state[lanes + lane];
+            // The largest weight is 1, unless all are 0.
+            let factor = total.max(1.0).recip();
             values.iter_mut().for_each(|value| *value *= factor);
+            lse.copy_from_slice(&settle_head(values, peak + total.ln()).to_ne_bytes());
             dtype.encode(values, out);
-            lse.copy_from_slice(&(peak + total.ln()).to_ne_bytes());
         }
     }
 

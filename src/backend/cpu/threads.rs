@@ -68,8 +68,22 @@ impl Crew<'_> {
     fn each(&mut self, work: &(dyn Fn(&mut Worker) + Sync)) {
         let (own, others) = self.workers.split_first_mut().expect("at least one worker");
         let Some(pool) = &self.pool else { return work(own) };
-        pool.in_place_scope(|scope| {
-            others.iter_mut().for_each(|worker| scope.spawn(|_| work(worker)));
+        let mut beside_others = |own: Option<&mut Worker>| {
+            pool.in_place_scope(|scope| {
+                others.iter_mut().for_each(|worker| scope.spawn(|_| work(worker)));
+                if let Some(own) = own {
+                    work(own);
+                }
+            });
+        };
+        if rayon::current_thread_index().is_none() {
+            return beside_others(Some(own));
+        }
+        // A rayon thread runs its own pool's jobs while it waits for a scope. One of those could write a
+        // thread-local buffer that `View::read` has lent out, so a plain thread waits in its place.
+        std::thread::scope(|scope| {
+            // If no thread can be started, this one takes all the tasks.
+            let _ = std::thread::Builder::new().spawn_scoped(scope, || beside_others(None));
             work(own);
         });
     }

@@ -1,6 +1,7 @@
 //! The glue between shards: the order of candidates, index remapping, and both merges.
 
 use super::scratch::{Scratch, grow};
+use super::softmax::WEIGHTLESS;
 use crate::backend::{MergeCandidates, MergePartials, Shard};
 use crate::error::{Result, ensure};
 use crate::memory::{DType, Device, View};
@@ -139,7 +140,8 @@ pub(super) fn partials(scratch: &mut Scratch, op: &MergePartials<'_>) -> Result<
         let peak = filled().fold(f32::NEG_INFINITY, |peak, (_, &lse)| peak.max(lse));
         let total: f32 = filled().map(|(_, lse)| (lse - peak).exp()).sum();
         sum.fill(0.0);
-        for (shard, lse) in filled() {
+        // A part without weight holds NaN, which stands only if no part has any.
+        for (shard, lse) in filled().filter(|&(_, &lse)| lse != WEIGHTLESS || peak <= WEIGHTLESS) {
             let weight = (lse - peak).exp() / total;
             op.parts.load_floats(&[shard, token, head], part, &mut scratch.bytes);
             sum.iter_mut().zip(&*part).for_each(|(sum, value)| *sum += weight * value);

@@ -6,11 +6,13 @@ mod movement;
 mod quantize;
 mod queries;
 mod scratch;
+mod softmax;
 
 pub(crate) use merge::{Candidate, keep_best};
 pub(crate) use quantize::{quantize_row, unpack_row};
 pub(crate) use queries::Query;
 pub(crate) use scratch::grow;
+pub(crate) use softmax::settle_head;
 
 use self::mailbox::Mailbox;
 use self::scratch::Scratch;
