@@ -1,10 +1,13 @@
 //! On one SIMD level, no bit of a result depends on how the work is cut up or stored.
 
-use ascend_sfa::memory::DType;
+use std::ops::Range;
+
+use ascend_sfa::memory::{DType, Tensor};
 use fastrand::Rng;
 
-use crate::case::{Attending, Indexing, Layout, Strides, take, uniform};
-use crate::{cpu, levels};
+use crate::case::{Attending, Indexing, Layout, Strides, generated, take, uniform};
+use crate::glue::merge;
+use crate::{all_backends, cpu, levels};
 
 fn stored_otherwise(layout: &Layout) -> Layout {
     Layout { block_size: 7, strides: Strides::Spread, seed: 99, rows: layout.rows.clone() }
@@ -55,6 +58,60 @@ fn attention_does_not_depend_on_threads_pages_or_the_rest_of_the_batch() {
             ..case.clone()
         };
         assert!(alone.run(&mut *cpu(level, 2)).0 == take(&expected.0, [3]), "{level}: batch and pages");
+    }
+}
+
+/// Some heads of the second token of a tensor `[T,1,H,..]`, as `[1,groups,heads/groups,..]`.
+fn some_heads(all: &Tensor, heads: Range<usize>, groups: usize) -> Tensor {
+    let token = take(all, [1]);
+    let size = token.bytes().len() / all.shape()[2];
+    let shape = [&[1, groups, heads.len() / groups], &all.shape()[3..]].concat();
+    Tensor::from_bytes(all.dtype(), &shape, &token.bytes()[heads.start * size..heads.end * size]).unwrap()
+}
+
+#[test]
+fn a_head_has_the_same_bits_whichever_heads_and_queries_come_with_it() {
+    let rng = &mut Rng::with_seed(14);
+    for int8 in [false, true] {
+        let mut case = Attending::new(Layout::of(&[(3, 200)]), DType::F32, [1, 128, 150, 8, 190], rng);
+        case.causal = false;
+        case.int8 = int8;
+        for mut backend in all_backends() {
+            let (out, lse) = case.run(&mut *backend);
+            for (heads, groups) in [(127..128, 1), (8..16, 1), (5..21, 2), (37..61, 3), (64..128, 8)] {
+                let cut = |all| some_heads(all, heads.clone(), groups);
+                let part = Attending {
+                    layout: Layout::of(&[(1, 200)]),
+                    q_nope: cut(&case.q_nope),
+                    rope: case.rope.as_ref().map(|(q, keys)| (cut(q), keys.clone())),
+                    indices: take(&case.indices, [1]),
+                    ..case.clone()
+                };
+                assert!(
+                    part.run(&mut *backend) == (cut(&out), cut(&lse)),
+                    "{}: {heads:?}",
+                    backend.describe()
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_merged_head_has_the_same_bits_alone_and_beside_empty_parts() {
+    const HEADS: usize = 2 * 128;
+    const WIDTH: usize = 21;
+    let rng = &mut Rng::with_seed(15);
+    let parts = generated(DType::F32, &[3, 2, 128, WIDTH], || uniform(rng));
+    let part_lse = generated(DType::F32, &[3, HEADS], || uniform(rng)).to_f32();
+    let (out, lse) = merge(&parts, &part_lse);
+    let rows = Tensor::from_bytes(DType::F32, &[3 * HEADS, 1, 1, WIDTH], parts.bytes()).unwrap();
+    for head in [0, 131, 255] {
+        let picks = [head, 7, HEADS + head, 2 * HEADS + head];
+        let mut own_lse = picks.map(|pick| part_lse[pick]);
+        own_lse[1] = f32::NEG_INFINITY;
+        let expected = (out[head * WIDTH..][..WIDTH].to_vec(), vec![lse[head]]);
+        assert_eq!(merge(&take(&rows, picks), &own_lse), expected);
     }
 }
 
