@@ -17,6 +17,16 @@ typedef struct HcclRootInfo {
     char internal[SFA_HCCL_ROOT_INFO_BYTES];
 } HcclRootInfo;
 
+typedef enum HcclSendRecvType { HCCL_SEND = 0, HCCL_RECV = 1 } HcclSendRecvType;
+
+typedef struct HcclSendRecvItem {
+    HcclSendRecvType sendRecvType;
+    void *buf;
+    uint64_t count;
+    HcclDataType dataType;
+    uint32_t remoteRank;
+} HcclSendRecvItem;
+
 typedef HcclResult HcclGetRootInfo_fn(HcclRootInfo *rootInfo);
 typedef HcclResult HcclCommInitRootInfo_fn(uint32_t nRanks, const HcclRootInfo *rootInfo, uint32_t rank,
                                            HcclComm *comm);
@@ -30,5 +40,8 @@ typedef HcclResult HcclAlltoAll_fn(const void *sendBuf, uint64_t sendCount, Hccl
 typedef HcclResult HcclAlltoAllV_fn(const void *sendBuf, const void *sendCounts, const void *sdispls,
                                     HcclDataType sendType, const void *recvBuf, const void *recvCounts,
                                     const void *rdispls, HcclDataType recvType, HcclComm comm, aclrtStream stream);
+/* Each send needs a receive of the same count in its peer's call. A rank may be its own peer. */
+typedef HcclResult HcclBatchSendRecv_fn(HcclSendRecvItem *sendRecvInfo, uint32_t itemNum, HcclComm comm,
+                                        aclrtStream stream);
 
 #endif

@@ -19,7 +19,8 @@ typedef void *aclmdlRI;
 #define SFA_ACL_ERROR_RT_CONTEXT_NULL 107002
 #define SFA_ACL_ERROR_RT_MEMORY_ALLOCATION 207001
 #define SFA_ACL_ERROR_RT_STREAM_SYNC_TIMEOUT 507046
-#define SFA_ACL_EVENT_CAPTURE_STREAM_PROGRESS 2
+#define SFA_ACL_EVENT_SYNC 1                    /* another stream can wait for it */
+#define SFA_ACL_EVENT_CAPTURE_STREAM_PROGRESS 2 /* the host can query it */
 
 typedef enum aclrtMemMallocPolicy { ACL_MEM_MALLOC_HUGE_FIRST = 0 } aclrtMemMallocPolicy;
 
@@ -44,8 +45,9 @@ typedef enum aclmdlRICaptureStatus {
     ACL_MODEL_RI_CAPTURE_STATUS_INVALIDATED = 2
 } aclmdlRICaptureStatus;
 
-/* The process. aclFinalize is never called: a host program may share the runtime. */
+/* The process. aclFinalize belongs to whoever called aclInit first. */
 typedef aclError aclInit_fn(const char *configPath);
+typedef aclError aclFinalize_fn(void);
 typedef const char *aclGetRecentErrMsg_fn(void);
 typedef const char *aclrtGetSocName_fn(void);
 
@@ -66,6 +68,7 @@ typedef aclError aclrtSynchronizeStreamWithTimeout_fn(aclrtStream stream, int32_
 typedef aclError aclrtCreateEventExWithFlag_fn(aclrtEvent *event, uint32_t flag); /* may be recorded again */
 typedef aclError aclrtDestroyEvent_fn(aclrtEvent event);
 typedef aclError aclrtRecordEvent_fn(aclrtEvent event, aclrtStream stream);
+typedef aclError aclrtStreamWaitEvent_fn(aclrtStream stream, aclrtEvent event);
 typedef aclError aclrtQueryEventStatus_fn(aclrtEvent event, aclrtEventRecordedStatus *status);
 
 /* Memory. */

@@ -1,6 +1,7 @@
 //! The operations that only this crate calls. They also keep [`Backend`](super::Backend) free to gain more.
 
 use super::Select;
+use crate::cann::StepRecord;
 use crate::error::{Error, Result};
 use crate::memory::View;
 use crate::plan::LayerConfig;
@@ -13,6 +14,20 @@ pub trait Sealed {
 
     /// Says that the lists have new contents, so that whatever was derived from them is stale.
     fn begin_step(&mut self) {}
+
+    /// Says that the work that follows belongs to this step, on caches that hold `cache_blocks` block ids. A
+    /// graph that captures it is replayed only while the loaded step still fits.
+    fn note_step(&mut self, _step: &StepRecord, _cache_blocks: usize) {}
+
+    /// `None` outside a capture, and else a number that differs for each capture, ours or the host program's.
+    fn capture_id(&mut self) -> Result<Option<usize>> {
+        Ok(None)
+    }
+
+    /// The chip's series, "a2" or "a3", if it is one of those.
+    fn hardware(&self) -> Option<&'static str> {
+        None
+    }
 
     /// Sets aside the operators' own scratch for any step of `config` whose workspace is at most
     /// `workspace_bytes`, so that no later call allocates. Returns its size.

@@ -44,7 +44,7 @@ impl Installation {
         };
         let mut tried = String::new();
         for place in places {
-            match Library::open(&place) {
+            match Library::open_lazily(&place) {
                 Ok(mut runtime) => {
                     runtime.locate_by("aclInit");
                     let libraries = runtime.path().parent().unwrap_or(Path::new("")).to_owned();
@@ -66,10 +66,24 @@ impl Installation {
         self.libraries.parent().unwrap_or(&self.libraries)
     }
 
+    /// CANN's libraries load without `set_env.sh`, but find their operators' code only through a variable that
+    /// it sets. Every operator would then fail.
+    pub fn check_environment(&self) -> Result<()> {
+        let operators = self.home().join("opp");
+        if from_env("ASCEND_OPP_PATH").is_none() && operators.join("built-in").is_dir() {
+            return Err(Error::Unavailable(format!(
+                "ASCEND_OPP_PATH is not set, so CANN cannot find its operators. Source its set_env.sh, or set \
+                 ASCEND_OPP_PATH to {}",
+                operators.display()
+            )));
+        }
+        Ok(())
+    }
+
     /// Opens a library that lies beside the runtime.
     pub fn open(&self, name: &str) -> Result<Library> {
         let path = self.libraries.join(name);
-        Library::open(&path).map_err(|reason| {
+        Library::open_lazily(&path).map_err(|reason| {
             let path = path.display();
             Error::Unavailable(format!(
                 "cannot load {path}: {reason}. Check that ASCEND_HOME_PATH holds CANN's toolkit and operators"
@@ -89,7 +103,7 @@ impl Installation {
 
     /// Opens the packages that the caller names, or else those that CANN itself would find.
     pub fn open_packages(&self, named: Option<Vec<PathBuf>>) -> Result<Vec<Source>> {
-        let open = |folder: PathBuf| match Library::open(&folder.join(PACKAGE_LIBRARY)) {
+        let open = |folder: PathBuf| match Library::open_lazily(&folder.join(PACKAGE_LIBRARY)) {
             Ok(library) => Ok(Source { library, headers: folder.join("op_api/include") }),
             Err(reason) => Err(Error::Unavailable(format!(
                 "cannot load the operator package {}: {reason}",

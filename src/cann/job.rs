@@ -5,46 +5,64 @@ use std::sync::Arc;
 
 use super::call::{ALIGNMENT, first_phase};
 use super::library::Function;
-use super::queue::{Queue, warn_if_failed};
-use super::resource::Memory;
-use super::runtime::acl;
+use super::mailbox::Mailbox;
+use super::memory::{Memory, headroom};
+use super::queue::{CaptureId, Queue};
+use super::runtime::{acl, warn_if_failed};
 use super::staging::Staging;
 use super::tensor::{Tensor, Type};
 use super::{Libraries, sys};
 use crate::error::{Error, Result};
 use crate::memory::{DType, View};
 
-/// A size with room to grow, so that sizes that creep up seldom allocate.
-pub(super) fn headroom(bytes: usize) -> usize {
-    let step = bytes.checked_next_power_of_two().map_or(1, |power| (power / 8).max(64 << 10));
-    bytes.max(1).checked_next_multiple_of(step).unwrap_or(bytes)
-}
+/// Each temporary in the reserved block starts at a multiple of this.
+const TEMPORARY_ALIGNMENT: usize = 512;
 
+// The areas of scratch memory.
 const WORKSPACE: usize = 0;
 /// -inf as f32, then from [`ALIGNMENT`] on the int32 values 0, 1, 2 and so on.
 const CONSTANTS: usize = 1;
-const FIRST_TEMPORARY: usize = 2;
+const RESERVED_BLOCK: usize = 2;
+const FIRST_TEMPORARY: usize = 3;
 
-#[derive(Default)]
-struct Slot {
-    memory: Option<Memory>,
-    /// Whether a graph, ours or the host program's, holds its address.
-    captured: bool,
+/// The most that any one job needs.
+#[derive(Clone, Copy, Debug)]
+pub struct ScratchSize {
+    /// The bytes of all its temporaries, each rounded up to 512.
+    pub temporaries: usize,
+    /// The bytes that one operator asks for.
+    pub workspace: usize,
+    /// See [`Job::iota`].
+    pub iota_len: usize,
 }
 
-/// Memory that only grows. A job's n-th temporary always lies in the n-th slot, so a repeated job allocates
-/// nothing.
+/// Memory that only grows. A job's temporaries lie end to end in the reserved block. If the n-th does not fit
+/// there, it has the n-th area to itself. Either way, a repeated job allocates nothing.
 pub struct Scratch {
     queue: Arc<Queue>,
-    slots: Vec<Slot>,
-    /// Outgrown memory that a graph may still use.
-    retired: Vec<Memory>,
+    areas: Vec<Option<Memory>>,
     pub staging: Staging,
+    pub mailbox: Mailbox,
 }
 
 impl Scratch {
     pub fn new(queue: &Arc<Queue>) -> Self {
-        Self { queue: queue.clone(), slots: Vec::new(), retired: Vec::new(), staging: Staging::new(queue) }
+        Self {
+            queue: queue.clone(),
+            areas: Vec::new(),
+            staging: Staging::new(queue),
+            mailbox: Mailbox::new(queue),
+        }
+    }
+
+    /// Allocates now, so that no job within `size` will. Returns the bytes held. The context must be current.
+    pub fn reserve(&mut self, size: ScratchSize) -> Result<usize> {
+        let queue = self.queue.clone();
+        let mut job = Job::new(&queue, self)?;
+        job.grow_to(WORKSPACE, size.workspace, size.workspace)?;
+        job.grow_to(RESERVED_BLOCK, size.temporaries, size.temporaries)?;
+        job.iota(size.iota_len)?;
+        Ok(self.areas.iter().flatten().map(Memory::len).sum())
     }
 }
 
@@ -52,8 +70,10 @@ impl Scratch {
 pub struct Job<'a> {
     pub(super) queue: &'a Queue,
     scratch: &'a mut Scratch,
-    next_slot: usize,
-    capturing: bool,
+    next_area: usize,
+    /// The bytes of the reserved block that its temporaries have taken.
+    block_used: usize,
+    capture: Option<CaptureId>,
     /// Operators only check their arguments, and are not launched.
     pub probing: bool,
 }
@@ -63,8 +83,9 @@ impl<'a> Job<'a> {
         Ok(Self {
             queue,
             scratch,
-            next_slot: FIRST_TEMPORARY,
-            capturing: queue.is_capturing()?,
+            next_area: FIRST_TEMPORARY,
+            block_used: 0,
+            capture: queue.capture()?,
             probing: false,
         })
     }
@@ -73,32 +94,52 @@ impl<'a> Job<'a> {
         &self.queue.libraries
     }
 
-    fn capacity(&self, slot: usize) -> usize {
-        self.scratch.slots.get(slot).and_then(|slot| slot.memory.as_ref()).map_or(0, Memory::len)
+    /// The graph that the job is being captured into, if any.
+    pub fn capture(&self) -> Option<CaptureId> {
+        self.capture
     }
 
-    fn reserve(&mut self, index: usize, bytes: usize) -> Result<*mut u8> {
-        let Scratch { queue, slots, retired, .. } = &mut *self.scratch;
-        slots.resize_with(slots.len().max(index + 1), Slot::default);
-        let slot = &mut slots[index];
-        if let Some(memory) = slot.memory.as_ref().filter(|memory| memory.len() >= bytes) {
-            slot.captured |= self.capturing;
+    fn capacity(&self, area: usize) -> usize {
+        self.scratch.areas.get(area).and_then(Option::as_ref).map_or(0, Memory::len)
+    }
+
+    fn reserve(&mut self, area: usize, bytes: usize) -> Result<*mut u8> {
+        self.grow_to(area, bytes, headroom(bytes))
+    }
+
+    /// The address of an area that holds `bytes`. One that is too small is replaced by one of `new_len`.
+    fn grow_to(&mut self, area: usize, bytes: usize, new_len: usize) -> Result<*mut u8> {
+        let Scratch { queue, areas, .. } = &mut *self.scratch;
+        areas.resize_with(areas.len().max(area + 1), || None);
+        if let Some(memory) = areas[area].as_mut().filter(|memory| memory.len() >= bytes) {
+            if self.capture.is_some() {
+                memory.keep_for_graph();
+            }
             return Ok(memory.address());
         }
-        if self.capturing {
+        if self.capture.is_some() {
             let remedy = "run a step of the same shape once before capturing it";
             return Err(Error::unsupported("growing scratch memory during graph capture", remedy));
         }
-        let Slot { memory: outgrown, captured } = std::mem::take(slot);
-        retired.extend(outgrown.filter(|_| captured));
-        Ok(slot.memory.insert(Memory::device(queue, headroom(bytes))?).address())
+        // The outgrown memory goes first, so that the device need not hold both.
+        areas[area] = None;
+        Ok(areas[area].insert(Memory::device(queue, new_len)?).address())
     }
 
     /// A dense tensor with unspecified contents, valid until the job ends.
     pub fn temporary(&mut self, dtype: Type, shape: &[usize]) -> Result<Tensor> {
         let bytes = shape.iter().fold(dtype.size(), |bytes, &n| bytes.saturating_mul(n));
-        self.next_slot += 1;
-        Ok(Tensor::dense_at(self.reserve(self.next_slot - 1, bytes)?, dtype, shape))
+        let own_area = self.next_area;
+        self.next_area += 1;
+        let start = self.block_used.next_multiple_of(TEMPORARY_ALIGNMENT);
+        let end = start.saturating_add(bytes);
+        let address = if (1..=self.capacity(RESERVED_BLOCK)).contains(&end) {
+            self.block_used = end;
+            self.reserve(RESERVED_BLOCK, end)?.wrapping_add(start)
+        } else {
+            self.reserve(own_area, bytes)?
+        };
+        Ok(Tensor::dense_at(address, dtype, shape))
     }
 
     /// The int32 values `0..len`. Ask once in a job: a longer list may move.
@@ -112,17 +153,18 @@ impl<'a> Job<'a> {
     }
 
     fn constants(&mut self, iota_len: usize) -> Result<*mut u8> {
-        let (held, bytes) = (self.capacity(CONSTANTS), ALIGNMENT + iota_len * size_of::<i32>());
+        let held = self.capacity(CONSTANTS);
+        let bytes = ALIGNMENT + iota_len * size_of::<i32>();
         let address = self.reserve(CONSTANTS, bytes)?;
         if held < bytes {
             let head = [f32::NEG_INFINITY.to_bits(); ALIGNMENT / size_of::<u32>()];
             let words: Vec<u32> = head.into_iter().chain(0..).take(self.capacity(CONSTANTS) / 4).collect();
-            // SAFETY: the slot holds this many words, and outlives the view.
+            // SAFETY: the area holds this many words, and outlives the view.
             let target =
                 unsafe { View::from_raw(address, self.queue.device(), DType::I32, &[words.len()], &[1]) };
             let uploaded =
                 target.and_then(|target| self.scratch.staging.upload(target, bytemuck::cast_slice(&words)));
-            uploaded.inspect_err(|_| self.scratch.slots[CONSTANTS].memory = None)?;
+            uploaded.inspect_err(|_| self.scratch.areas[CONSTANTS] = None)?;
         }
         Ok(address)
     }

@@ -1,12 +1,12 @@
 //! Shared libraries and their symbols.
 
 use std::error::Error as _;
-use std::ffi::{CStr, OsStr, c_char, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use libloading::os::unix::{self, RTLD_LAZY, RTLD_LOCAL};
+use libloading::os::unix::{self, RTLD_LAZY, RTLD_LOCAL, RTLD_NOW};
 
 use crate::error::{Error, Result};
 
@@ -28,10 +28,21 @@ pub struct Library {
 }
 
 impl Library {
-    /// Opens a path or a bare file name. Symbols stay local: operator packages reuse CANN's own names.
+    /// Opens a library and binds all its symbols, so that a missing one is an error here. At its first use it
+    /// would end the process.
     pub fn open(path: &Path) -> Result<Self, String> {
+        Self::open_with(path, RTLD_NOW)
+    }
+
+    /// Opens one of the vendor's libraries as the vendor does. They may name symbols that they never use.
+    pub fn open_lazily(path: &Path) -> Result<Self, String> {
+        Self::open_with(path, RTLD_LAZY)
+    }
+
+    /// Takes a path or a bare file name. Symbols stay local: operator packages reuse CANN's own names.
+    fn open_with(path: &Path, binding: c_int) -> Result<Self, String> {
         // SAFETY: the user chose this installation, and its initialisers ask nothing of us.
-        match unsafe { unix::Library::open(Some(path), RTLD_LAZY | RTLD_LOCAL) } {
+        match unsafe { unix::Library::open(Some(path), binding | RTLD_LOCAL) } {
             Ok(handle) => Ok(Self { handle: ManuallyDrop::new(handle), path: path.to_owned() }),
             Err(error) => Err(error.source().map_or_else(|| error.to_string(), ToString::to_string)),
         }
@@ -98,6 +109,7 @@ macro_rules! functions {
     ($(#[$doc:meta])* $table:ident { $($name:ident: $binding:ident,)+ }) => {
         $(#[$doc])*
         #[allow(non_snake_case)]
+        #[derive(Clone)]
         pub struct $table {
             $(pub(super) $name: $crate::cann::library::Function<$crate::cann::sys::$binding>,)+
         }

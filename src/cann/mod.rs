@@ -1,14 +1,22 @@
 //! CANN, loaded at run time: raw bindings, then checked calls, then types that own what they create.
 
 mod call;
+mod context;
 mod discover;
+mod event;
+mod graph;
 mod hccl;
 mod job;
 mod kernels;
 mod library;
+mod mailbox;
+mod memory;
 mod operators;
+mod overlap;
+mod owned;
 mod queue;
-mod resource;
+mod release;
+mod replay;
 mod runtime;
 mod sparse;
 mod staging;
@@ -20,12 +28,16 @@ mod utility;
 
 use std::path::{Path, PathBuf};
 
-pub(crate) use hccl::{Comm, ROOT_INFO_BYTES};
+pub(crate) use context::finalize;
+pub(crate) use graph::Graph;
+pub(crate) use hccl::{Comm, ROOT_INFO_BYTES, Shares};
 pub(crate) use job::{Job, Scratch};
 pub(crate) use kernels::Kernels;
+pub(crate) use memory::Memory;
 pub(crate) use operators::{Operators, Origin, PackedAttention, installed};
+pub(crate) use overlap::{MAX_IN_FLIGHT, Overlap};
 pub(crate) use queue::{Abort, Queue};
-pub(crate) use resource::{Graph, Memory};
+pub(crate) use replay::StepRecord;
 pub(crate) use sparse::{AttentionCall, IndexerCall, PagedRows, Quantised, Softmax};
 pub(crate) use tensor::{Scalar, Tensor, Type};
 
@@ -54,6 +66,7 @@ impl Libraries {
     /// `None` leaves the home or the packages to the environment.
     pub fn load(home: Option<PathBuf>, packages: Option<Vec<PathBuf>>, kernels: Located) -> Result<Self> {
         let (installation, ascendcl) = Installation::find(home)?;
+        installation.check_environment()?;
         let runtime = Runtime::load(&[&ascendcl])?;
         let nnopbase = installation.open("libnnopbase.so")?;
         let packages = installation.open_packages(packages)?;
@@ -85,6 +98,17 @@ impl Libraries {
 
     pub fn soc_name(&self) -> String {
         self.runtime.soc_name()
+    }
+
+    /// The chip's series, "a2" or "a3", if it is one of those.
+    pub fn series(&self) -> Option<&'static str> {
+        let chip = self.soc_name();
+        let known = [("Ascend910B", "a2"), ("Ascend910_93", "a3")];
+        known.into_iter().find(|(prefix, _)| chip.starts_with(prefix)).map(|(_, series)| series)
+    }
+
+    pub fn is_a2(&self) -> bool {
+        self.series() == Some("a2")
     }
 
     pub fn runtime_file(&self) -> &Path {

@@ -1,16 +1,21 @@
-//! One device's context and stream, ours or a host program's, and waits on it that always end.
+//! One device's streams, and waits on them that always end.
+//!
+//! Operators go to the compute stream, which is ours or a host program's. Collectives go to a second stream.
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::resource::{Event, Releases};
-use super::runtime::{Runtime, acl, failed_with};
+use super::context::Context;
+use super::event::Event;
+use super::release::{Release, Releases};
+use super::replay::{CapturedSteps, StepRecord};
+use super::runtime::{Runtime, acl, failed_with, warn_if_failed};
 use super::{Libraries, sys};
 use crate::error::{Error, Result, ensure};
-use crate::memory::Device;
+use crate::memory::{Buffer, Device};
 
 /// The first failure among the ranks of one process. It ends the waits of them all.
 #[derive(Clone, Default)]
@@ -26,46 +31,34 @@ impl Abort {
     }
 }
 
+/// Numbers the captures that a queue has seen, ours and the host program's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CaptureId(pub usize);
+
+type Allocator = Box<dyn Fn(usize) -> Result<Buffer> + Send + Sync>;
+type Flush = Box<dyn Fn() -> Result<()> + Send + Sync>;
+
 pub struct Queue {
     pub libraries: Arc<Libraries>,
-    device: u32,
-    context: sys::aclrtContext,
-    stream: AtomicPtr<c_void>,
-    borrowed: bool,
+    pub(super) context: Arc<Context>,
+    compute_stream: AtomicPtr<c_void>,
+    /// Null until a communicator asks for it. It is always ours.
+    collective_stream: AtomicPtr<c_void>,
     timeout: Duration,
     pub(super) vector_cores: u32,
     /// Shared with the other ranks of this process, if there are any.
     peers: Option<Abort>,
-    /// Set once a wait has timed out. The stream is then stuck, so later waits fail at once.
+    /// Set once a wait has timed out. A stream is then stuck, so later waits fail at once.
     stuck: OnceLock<Error>,
-    pub(super) releases: Mutex<Releases>,
-}
-
-// SAFETY: CANN lets any thread use a context and its streams once the context is current, as `enter` makes
-// it.
-unsafe impl Send for Queue {}
-// SAFETY: as above; the rest is atomic or locked.
-unsafe impl Sync for Queue {}
-
-/// Proof that the queue's context is current. It gives a host program its own back.
-pub struct Entered<'a> {
-    runtime: &'a Runtime,
-    restore: sys::aclrtContext,
-}
-
-impl Drop for Entered<'_> {
-    fn drop(&mut self) {
-        if !self.restore.is_null() {
-            // SAFETY: this context was current a moment ago.
-            warn_if_failed(unsafe { acl!(self.runtime, aclrtSetCurrentContext(self.restore)) });
-        }
-    }
-}
-
-pub(super) fn warn_if_failed(result: Result<()>) {
-    if let Err(error) = result {
-        log::warn!("while cleaning up: {error}");
-    }
+    releases: Mutex<Releases>,
+    own_capture: Mutex<Option<CapturedSteps>>,
+    /// The graph that was being captured when we last asked, or null.
+    last_capture: AtomicPtr<c_void>,
+    captures_seen: AtomicUsize,
+    /// The host program's source of device memory.
+    pub allocator: OnceLock<Allocator>,
+    /// Makes the host program put on the stream what it has only queued on the host.
+    pub flush: OnceLock<Flush>,
 }
 
 impl Queue {
@@ -76,21 +69,9 @@ impl Queue {
         timeout: Duration,
         peers: Option<Abort>,
     ) -> Result<Self> {
-        let count = libraries.device_count()?;
-        if device >= count {
-            return Err(Error::Unavailable(format!(
-                "there is no NPU {device}: CANN sees {count}. \
-                 Check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES"
-            )));
-        }
-        let (mut context, mut stream) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the pointer is to a local.
-        unsafe { acl!(libraries.runtime, aclrtCreateContext(&mut context, device as i32)) }?;
-        let mut queue = Self::new(libraries, device, context, false, timeout);
-        // SAFETY: the pointer is to a local, and the new context is current.
-        unsafe { acl!(queue.runtime(), aclrtCreateStream(&mut stream)) }?;
-        queue.stream.store(stream, Relaxed);
-        queue.vector_cores = queue.runtime().vector_cores(device)?;
+        let context = Context::create(libraries.clone(), device)?;
+        let mut queue = Self::new(libraries, context, timeout)?;
+        queue.compute_stream.store(queue.create_stream()?, Relaxed);
         queue.peers = peers;
         Ok(queue)
     }
@@ -98,84 +79,97 @@ impl Queue {
     /// Uses the calling thread's context and one of its streams, and never destroys either.
     ///
     /// # Safety
-    /// The context must outlive the queue, and so must the stream unless it is replaced.
+    /// The stream must last as long as the queue or the context does, unless it is replaced.
     pub unsafe fn borrow(libraries: Arc<Libraries>, stream: *mut c_void, timeout: Duration) -> Result<Self> {
-        let (context, mut device) = (libraries.runtime.current_context()?, 0);
-        ensure!(!context.is_null(), "stream", "this thread has no NPU context: select a device first");
-        // SAFETY: the pointer is to a local.
-        unsafe { acl!(libraries.runtime, aclrtGetDevice(&mut device)) }?;
-        let mut queue = Self::new(libraries, device as u32, context, true, timeout);
-        queue.stream.store(stream, Relaxed);
-        queue.vector_cores = queue.runtime().vector_cores(queue.device)?;
+        let context = Context::borrow(libraries.clone())?;
+        let queue = Self::new(libraries, context, timeout)?;
+        queue.compute_stream.store(stream, Relaxed);
         Ok(queue)
     }
 
-    fn new(
-        libraries: Arc<Libraries>,
-        device: u32,
-        context: sys::aclrtContext,
-        borrowed: bool,
-        timeout: Duration,
-    ) -> Self {
-        let (stream, stuck, releases) = Default::default();
-        Self {
+    fn new(libraries: Arc<Libraries>, context: Context, timeout: Duration) -> Result<Self> {
+        Ok(Self {
+            vector_cores: libraries.runtime.vector_cores(context.device)?,
             libraries,
-            device,
-            context,
-            stream,
-            borrowed,
+            context: Arc::new(context),
+            compute_stream: AtomicPtr::default(),
+            collective_stream: AtomicPtr::default(),
             timeout,
-            vector_cores: 1,
             peers: None,
-            stuck,
-            releases,
-        }
+            stuck: OnceLock::new(),
+            releases: Mutex::default(),
+            own_capture: Mutex::default(),
+            last_capture: AtomicPtr::default(),
+            captures_seen: AtomicUsize::new(0),
+            allocator: OnceLock::new(),
+            flush: OnceLock::new(),
+        })
+    }
+
+    fn create_stream(&self) -> Result<sys::aclrtStream> {
+        let mut stream = ptr::null_mut();
+        // SAFETY: the pointer is to a local.
+        unsafe { acl!(self.runtime(), aclrtCreateStream(&mut stream)) }.map(|()| stream)
     }
 
     /// # Safety
     /// As for [`borrow`](Self::borrow), and the new stream's work must be ordered after the old one's.
     pub unsafe fn set_stream(&self, stream: *mut c_void) -> Result<()> {
-        ensure!(self.borrowed, "stream", "can be replaced only on an NPU that was borrowed");
-        self.stream.store(stream, Relaxed);
+        ensure!(self.context.borrowed, "stream", "can be replaced only on an NPU that was borrowed");
+        self.compute_stream.store(stream, Relaxed);
         Ok(())
     }
 
     pub fn device(&self) -> Device {
-        Device::Npu(self.device)
+        Device::Npu(self.context.device)
     }
 
+    /// The compute stream.
     pub fn stream(&self) -> sys::aclrtStream {
-        self.stream.load(Relaxed)
+        self.compute_stream.load(Relaxed)
+    }
+
+    /// The first call creates it, so the context must be current.
+    pub(super) fn collective_stream(&self) -> Result<sys::aclrtStream> {
+        if self.existing_collective_stream().is_none() {
+            self.collective_stream.store(self.create_stream()?, Relaxed);
+        }
+        Ok(self.collective_stream.load(Relaxed))
+    }
+
+    fn existing_collective_stream(&self) -> Option<sys::aclrtStream> {
+        Some(self.collective_stream.load(Relaxed)).filter(|stream| !stream.is_null())
     }
 
     pub(super) fn runtime(&self) -> &Runtime {
         &self.libraries.runtime
     }
 
-    pub(super) fn releases(&self) -> MutexGuard<'_, Releases> {
-        self.releases.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Makes the context current: each step may come on another thread.
-    pub fn enter(&self) -> Result<Entered<'_>> {
-        let runtime = self.runtime();
-        let previous = if self.borrowed { runtime.current_context()? } else { ptr::null_mut() };
-        if previous == self.context {
-            return Ok(Entered { runtime, restore: ptr::null_mut() });
-        }
-        // SAFETY: the context lives as long as the queue.
-        unsafe { acl!(runtime, aclrtSetCurrentContext(self.context)) }?;
-        Ok(Entered { runtime, restore: previous })
-    }
-
     /// Does `work` in the context. A failure of the device ends the other ranks' waits; bad input does not.
     pub fn run<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.check_alive()?;
-        let result = self.enter().and_then(|_entered| work());
+        self.flush.get().map_or(Ok(()), |flush| flush())?;
+        let result = self.context.enter().and_then(|_entered| work());
         if let Err(cause @ (Error::Device { .. } | Error::OutOfMemory { .. })) = &result {
             self.abort(cause);
         }
         result
+    }
+
+    /// Queues a copy on the compute stream.
+    ///
+    /// # Safety
+    /// Both ranges must be valid, on the sides that `kind` names, until the stream has run the copy.
+    pub(super) unsafe fn copy_bytes(
+        &self,
+        target: *mut u8,
+        source: *const u8,
+        bytes: usize,
+        kind: sys::aclrtMemcpyKind,
+    ) -> Result<()> {
+        let (target, source) = (target.cast(), source.cast());
+        // SAFETY: the caller's promise.
+        unsafe { acl!(self.runtime(), aclrtMemcpyAsync(target, bytes, source, bytes, kind, self.stream())) }
     }
 
     /// Tells the other ranks of this process not to wait for this one.
@@ -188,40 +182,69 @@ impl Queue {
     }
 
     /// Fails once this queue or a peer can no longer finish its work.
-    pub fn check_alive(&self) -> Result<()> {
+    fn check_alive(&self) -> Result<()> {
         self.stuck.get().map_or(Ok(()), |cause| Err(cause.clone()))?;
         self.peers.as_ref().map_or(Ok(()), Abort::check)
     }
 
-    pub fn is_capturing(&self) -> Result<bool> {
-        let (mut status, mut graph) = (sys::ACL_MODEL_RI_CAPTURE_STATUS_NONE, ptr::null_mut());
+    /// The graph that is being captured, by us or by the host program. The context must be current.
+    ///
+    /// CANN may use a destroyed graph's handle again. Any call between two captures, such as a step's upload,
+    /// tells them apart all the same.
+    pub fn capture(&self) -> Result<Option<CaptureId>> {
+        let mut status = sys::ACL_MODEL_RI_CAPTURE_STATUS_NONE;
+        let mut graph = ptr::null_mut();
         // SAFETY: the stream is alive, and the pointers are to locals.
         unsafe { acl!(self.runtime(), aclmdlRICaptureGetInfo(self.stream(), &mut status, &mut graph)) }?;
-        Ok(status != sys::ACL_MODEL_RI_CAPTURE_STATUS_NONE)
+        if status == sys::ACL_MODEL_RI_CAPTURE_STATUS_NONE {
+            self.last_capture.store(ptr::null_mut(), Relaxed);
+            return Ok(None);
+        }
+        if self.last_capture.swap(graph, Relaxed) != graph {
+            self.captures_seen.fetch_add(1, Relaxed);
+        }
+        Ok(Some(CaptureId(self.captures_seen.load(Relaxed))))
     }
 
     /// Refuses what would spoil a graph that is being captured.
     pub fn refuse_in_capture(&self, what: &str, remedy: &str) -> Result<()> {
-        if self.is_capturing()? {
+        if self.capture()?.is_some() {
             return Err(Error::unsupported(format_args!("{what} during graph capture"), remedy));
         }
         Ok(())
     }
 
-    /// Waits until the stream is idle.
+    /// While we capture a graph ourselves, the steps that it has taken in so far.
+    pub(super) fn own_capture(&self) -> MutexGuard<'_, Option<CapturedSteps>> {
+        self.own_capture.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Says that the work that follows belongs to this step, on caches that hold `cache_blocks` block ids.
+    pub fn note_step(&self, step: &StepRecord, cache_blocks: usize) {
+        if let Some(steps) = self.own_capture().as_mut() {
+            steps.add(step, cache_blocks);
+        }
+    }
+
+    /// Waits until both streams are idle.
     pub fn wait(&self) -> Result<()> {
         self.check_alive()?;
         self.refuse_in_capture("waiting for the NPU", "end the capture first")?;
+        self.wait_for(self.stream())?;
+        // A collective may still travel. One that has faulted is reported only by its own stream.
+        self.existing_collective_stream().map_or(Ok(()), |stream| self.wait_for(stream))
+    }
+
+    fn wait_for(&self, stream: sys::aclrtStream) -> Result<()> {
         if self.peers.is_some() {
             // CANN's own wait cannot be interrupted when a peer fails.
-            let event = Event::new(self)?;
-            event.record(self)?;
+            let event = Event::for_host(&self.context)?;
+            event.record(stream)?;
             self.poll(|| event.has_passed())?;
         }
         let milliseconds = self.timeout.as_millis().clamp(1, i32::MAX as u128) as i32;
         // SAFETY: the stream is alive.
-        let result =
-            unsafe { acl!(self.runtime(), aclrtSynchronizeStreamWithTimeout(self.stream(), milliseconds)) };
+        let result = unsafe { acl!(self.runtime(), aclrtSynchronizeStreamWithTimeout(stream, milliseconds)) };
         if failed_with(&result, sys::SFA_ACL_ERROR_RT_STREAM_SYNC_TIMEOUT) {
             return Err(self.timed_out());
         }
@@ -243,46 +266,64 @@ impl Queue {
     }
 
     fn timed_out(&self) -> Error {
-        let (device, timeout) = (self.device(), self.timeout);
         let error = self.stuck.get_or_init(|| Error::Device {
             call: "waiting for the stream".into(),
             code: sys::SFA_ACL_ERROR_RT_STREAM_SYNC_TIMEOUT.into(),
             message: format!(
-                "{device} timed out after {timeout:?}. Another rank may have missed a collective"
+                "{} timed out after {:?}. Another rank may have missed a collective",
+                self.device(),
+                self.timeout
             ),
         });
         error.clone()
     }
 
-    fn close(&self) -> Result<()> {
-        // This is the last chance to release anything, so it goes on even if the context cannot be set.
-        let _entered = self.enter().map_err(|error| warn_if_failed(Err(error)));
-        let (runtime, stream) = (self.runtime(), self.stream());
-        if self.borrowed {
-            // What the host's stream may still use is leaked, not freed.
-            let mut releases = self.releases();
-            return if releases.is_empty() {
-                Ok(())
-            } else {
-                self.wait().map(|()| releases.release_unused(self))
-            };
+    pub(super) fn releases(&self) -> MutexGuard<'_, Releases> {
+        self.releases.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Waits for the queued work, then releases all that is no longer needed. If it cannot wait, it keeps
+    /// `release` for a later call.
+    pub(super) fn release(&self, release: Release) {
+        let mut releases = self.releases();
+        releases.add(release);
+        if let Ok(_entered) = self.context.enter()
+            && self.wait().is_ok()
+        {
+            let unused = releases.take_unused();
+            // A host program's allocator may take locks of its own.
+            drop(releases);
+            unused.into_iter().for_each(|release| release.run(&self.libraries));
         }
-        // SAFETY: nothing else refers to the queue. The forced form drops work that can no longer finish.
-        warn_if_failed(unsafe {
-            match stream.is_null() {
-                true => Ok(()),
-                false if self.wait().is_ok() => acl!(runtime, aclrtDestroyStream(stream)),
-                false => acl!(runtime, aclrtDestroyStreamForce(stream)),
-            }
-        });
-        self.releases().release_unused(self);
-        // SAFETY: the context is ours, and all that lived in it has gone.
-        unsafe { acl!(runtime, aclrtDestroyContext(self.context)) }
+    }
+
+    fn close(&self) {
+        let borrowed = self.context.borrowed;
+        let own_compute_stream = Some(self.stream()).filter(|stream| !borrowed && !stream.is_null());
+        let own_streams = [own_compute_stream, self.existing_collective_stream()];
+        if own_streams == [None, None] && self.releases().is_empty() {
+            return;
+        }
+        let idle = self.wait().is_ok();
+        for stream in own_streams.into_iter().flatten() {
+            // SAFETY: nothing else refers to the queue. The forced form drops work that can no longer finish.
+            warn_if_failed(unsafe {
+                match idle {
+                    true => acl!(self.runtime(), aclrtDestroyStream(stream)),
+                    false => acl!(self.runtime(), aclrtDestroyStreamForce(stream)),
+                }
+            });
+        }
+        // What the host program's stream may still use is leaked, not freed.
+        if idle || !borrowed {
+            let all = self.releases().take_all();
+            all.into_iter().for_each(|release| release.run(&self.libraries));
+        }
     }
 }
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        warn_if_failed(self.close());
+        self.context.clean_up(|| self.close());
     }
 }

@@ -1,6 +1,7 @@
 //! The AscendCL functions, and their status codes as errors.
 
 use std::ptr;
+use std::sync::{Mutex, PoisonError};
 
 use super::library::{copy_text, functions};
 use super::sys;
@@ -10,6 +11,7 @@ functions! {
     /// libascendcl.so.
     Runtime {
         aclInit: aclInit_fn,
+        aclFinalize: aclFinalize_fn,
         aclGetRecentErrMsg: aclGetRecentErrMsg_fn,
         aclrtGetSocName: aclrtGetSocName_fn,
         aclrtGetDeviceCount: aclrtGetDeviceCount_fn,
@@ -26,6 +28,7 @@ functions! {
         aclrtCreateEventExWithFlag: aclrtCreateEventExWithFlag_fn,
         aclrtDestroyEvent: aclrtDestroyEvent_fn,
         aclrtRecordEvent: aclrtRecordEvent_fn,
+        aclrtStreamWaitEvent: aclrtStreamWaitEvent_fn,
         aclrtQueryEventStatus: aclrtQueryEventStatus_fn,
         aclrtMalloc: aclrtMalloc_fn,
         aclrtFree: aclrtFree_fn,
@@ -54,6 +57,16 @@ pub fn failed_with<T>(result: &Result<T>, status: u32) -> bool {
     matches!(result, Err(Error::Device { code, .. }) if *code == i64::from(status))
 }
 
+/// For calls that release something, whose failure has no caller to go to.
+pub(super) fn warn_if_failed(result: Result<()>) {
+    if let Err(error) = result {
+        log::warn!("while cleaning up: {error}");
+    }
+}
+
+/// The runtime that this crate initialised, if no host program had. Only who begins its use may end it.
+static INITIALISED_HERE: Mutex<Option<Runtime>> = Mutex::new(None);
+
 impl Runtime {
     pub(super) fn check(&self, call: &str, status: impl Into<i64>) -> Result<()> {
         match status.into() {
@@ -73,7 +86,18 @@ impl Runtime {
     pub(super) fn init(&self) -> Result<()> {
         // SAFETY: a null path asks for the default settings.
         let result = unsafe { acl!(self, aclInit(ptr::null())) };
-        if failed_with(&result, sys::SFA_ACL_ERROR_REPEAT_INITIALIZE) { Ok(()) } else { result }
+        if failed_with(&result, sys::SFA_ACL_ERROR_REPEAT_INITIALIZE) {
+            return Ok(());
+        }
+        result?;
+        *INITIALISED_HERE.lock().unwrap_or_else(PoisonError::into_inner) = Some(self.clone());
+        Ok(())
+    }
+
+    pub(super) fn finalize() -> Result<()> {
+        let runtime = INITIALISED_HERE.lock().unwrap_or_else(PoisonError::into_inner).take();
+        // SAFETY: the function takes nothing. Later calls into CANN fail until it is initialised again.
+        runtime.map_or(Ok(()), |runtime| unsafe { acl!(runtime, aclFinalize()) })
     }
 
     pub(super) fn device_count(&self) -> Result<u32> {

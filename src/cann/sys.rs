@@ -4,6 +4,7 @@ pub const SFA_ACL_ERROR_REPEAT_INITIALIZE: u32 = 100002;
 pub const SFA_ACL_ERROR_RT_CONTEXT_NULL: u32 = 107002;
 pub const SFA_ACL_ERROR_RT_MEMORY_ALLOCATION: u32 = 207001;
 pub const SFA_ACL_ERROR_RT_STREAM_SYNC_TIMEOUT: u32 = 507046;
+pub const SFA_ACL_EVENT_SYNC: u32 = 1;
 pub const SFA_ACL_EVENT_CAPTURE_STREAM_PROGRESS: u32 = 2;
 pub const SFA_HCCL_ROOT_INFO_BYTES: u32 = 4108;
 pub const SFA_KERNELS_ABI: u32 = 1;
@@ -39,6 +40,7 @@ pub const ACL_MODEL_RI_CAPTURE_STATUS_INVALIDATED: aclmdlRICaptureStatus = 2;
 pub type aclmdlRICaptureStatus = ::std::os::raw::c_uint;
 pub type aclInit_fn =
     ::std::option::Option<unsafe extern "C" fn(configPath: *const ::std::os::raw::c_char) -> aclError>;
+pub type aclFinalize_fn = ::std::option::Option<unsafe extern "C" fn() -> aclError>;
 pub type aclGetRecentErrMsg_fn =
     ::std::option::Option<unsafe extern "C" fn() -> *const ::std::os::raw::c_char>;
 pub type aclrtGetSocName_fn = ::std::option::Option<unsafe extern "C" fn() -> *const ::std::os::raw::c_char>;
@@ -67,6 +69,8 @@ pub type aclrtCreateEventExWithFlag_fn =
 pub type aclrtDestroyEvent_fn = ::std::option::Option<unsafe extern "C" fn(event: aclrtEvent) -> aclError>;
 pub type aclrtRecordEvent_fn =
     ::std::option::Option<unsafe extern "C" fn(event: aclrtEvent, stream: aclrtStream) -> aclError>;
+pub type aclrtStreamWaitEvent_fn =
+    ::std::option::Option<unsafe extern "C" fn(stream: aclrtStream, event: aclrtEvent) -> aclError>;
 pub type aclrtQueryEventStatus_fn = ::std::option::Option<
     unsafe extern "C" fn(event: aclrtEvent, status: *mut aclrtEventRecordedStatus) -> aclError,
 >;
@@ -128,6 +132,18 @@ pub type HcclDataType = ::std::os::raw::c_uint;
 pub struct HcclRootInfo {
     pub internal: [::std::os::raw::c_char; 4108usize],
 }
+pub const HCCL_SEND: HcclSendRecvType = 0;
+pub const HCCL_RECV: HcclSendRecvType = 1;
+pub type HcclSendRecvType = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct HcclSendRecvItem {
+    pub sendRecvType: HcclSendRecvType,
+    pub buf: *mut ::std::os::raw::c_void,
+    pub count: u64,
+    pub dataType: HcclDataType,
+    pub remoteRank: u32,
+}
 pub type HcclGetRootInfo_fn =
     ::std::option::Option<unsafe extern "C" fn(rootInfo: *mut HcclRootInfo) -> HcclResult>;
 pub type HcclCommInitRootInfo_fn = ::std::option::Option<
@@ -171,6 +187,14 @@ pub type HcclAlltoAllV_fn = ::std::option::Option<
         recvCounts: *const ::std::os::raw::c_void,
         rdispls: *const ::std::os::raw::c_void,
         recvType: HcclDataType,
+        comm: HcclComm,
+        stream: aclrtStream,
+    ) -> HcclResult,
+>;
+pub type HcclBatchSendRecv_fn = ::std::option::Option<
+    unsafe extern "C" fn(
+        sendRecvInfo: *mut HcclSendRecvItem,
+        itemNum: u32,
         comm: HcclComm,
         stream: aclrtStream,
     ) -> HcclResult,

@@ -16,6 +16,7 @@ pub use inputs::{IndexerInputs, Inputs, NewTokens};
 pub use pages::Pages;
 
 use crate::backend::Backend;
+use crate::cann::StepRecord;
 use crate::comm::{Communicator, Traffic};
 use crate::error::{Error, Result, ensure};
 use crate::memory::{Buffer, DType};
@@ -56,6 +57,8 @@ struct LoadedStep {
     shares: Vec<Range<usize>>,
     /// The schedule's lists on the device, at an address that never changes.
     lists: Buffer,
+    /// What the lists hold, for the graphs that read them.
+    record: StepRecord,
 }
 
 impl Layer {
@@ -95,6 +98,7 @@ impl Layer {
                 schedule: None,
                 shares: Vec::with_capacity(Scheduler::share_capacity(config)),
                 lists,
+                record: StepRecord::default(),
             })
         };
         let steps = (0..=config.limits.speculative_tokens).map(empty).collect::<Result<_>>()?;
@@ -139,6 +143,7 @@ impl Layer {
     pub fn load_draft(&mut self, draft: usize, planner: &Planner) -> Result<()> {
         self.use_draft(draft)?;
         self.steps[draft].schedule = None;
+        self.steps[draft].record.clear();
         let schedule = self.scheduler.build(planner.step(), self.rank)?;
         let loaded = self.reserve(&schedule).and_then(|()| {
             let words = self.scheduler.words().filled();
@@ -149,6 +154,7 @@ impl Layer {
         let step = &mut self.steps[draft];
         step.shares.clear();
         step.shares.extend_from_slice(self.scheduler.shares());
+        step.record.set(schedule.graph, schedule.blocks_needed);
         step.schedule = Some(schedule);
         Ok(())
     }

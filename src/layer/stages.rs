@@ -99,6 +99,7 @@ impl Layer {
             "write",
             "must follow `exchange` of the same tokens"
         );
+        self.note_caches(cache.main, if with_index { cache.index } else { &[] });
         self.run(|run| run.write(&new, cache))?;
         (self.progress.exchanged, self.progress.written) = (None, Some(with_index));
         Ok(())
@@ -120,6 +121,7 @@ impl Layer {
         let written = self.config.host_writes_cache || self.progress.written == Some(true);
         ensure!(written, "select", "must follow `write` of the indexer keys");
         self.progress.remapped = false;
+        self.note_caches(&[], cache.index);
         self.run(|run| run.select(queries, cache, topk))
     }
 
@@ -144,6 +146,7 @@ impl Layer {
     ) -> Result<()> {
         let (queries, topk, out) = self.attend_arguments(q_nope, q_rope, cache, topk, out)?;
         ensure!(self.progress.remapped, "attend", "must follow `remap`");
+        self.note_caches(cache.main, &[]);
         self.run(|run| run.attend(queries, cache, topk, out))?;
         self.progress.attended = true;
         Ok(())
@@ -186,9 +189,19 @@ impl Layer {
         })
     }
 
+    /// Tells a graph that is being captured how many block ids the planes that it will use can hold.
+    fn note_caches(&mut self, main: &[View<'_>], index: &[View<'_>]) {
+        let index_pages = self.config.topology.indexer_sharding().pages_per_block();
+        let main_blocks = main.iter().map(|plane| plane.dim(0));
+        let index_blocks = index.iter().map(|plane| plane.dim(0) / index_pages);
+        let blocks = main_blocks.chain(index_blocks).min().unwrap_or(usize::MAX);
+        self.backend.note_step(&self.steps[self.active].record, blocks);
+    }
+
     /// Runs a stage whose arguments are checked. Past that point the other ranks must hear of a failure.
     fn run(&mut self, stage: impl FnOnce(&mut Run<'_>) -> Result<()>) -> Result<()> {
         let step = &self.steps[self.active];
+        self.backend.note_step(&step.record, usize::MAX);
         let mut run = Run {
             config: &self.config,
             shard: self.config.topology.coordinates(self.rank)?.dcp,

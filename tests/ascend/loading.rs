@@ -83,7 +83,8 @@ fn an_operator_of_unknown_signature_is_refused_without_a_call() {
 #[test]
 fn unusable_kernels_give_way_to_built_in_operators() {
     let _emulator = Emulator::start();
-    for file in ["absent.so", "lib64/libhccl.so"].map(|name| emulator::home(V035).join(name)) {
+    let others = ["absent.so", "lib64/libhccl.so"].map(|name| emulator::home(V035).join(name));
+    for file in others.into_iter().chain([emulator::unresolved_kernels()]) {
         let cann = Cann::load(&Location::new(emulator::home(V035), Kernels::At(file.clone()))).unwrap();
         let glue = line(&cann, "glue");
         assert!(

@@ -1,8 +1,5 @@
-//! Threads, uploads, a host program's stream, time-outs, and what a graph keeps alive.
-#![allow(unsafe_code)]
+//! Threads, uploads, time-outs, and what a graph keeps alive.
 
-use std::ffi::c_void;
-use std::ptr::null_mut;
 use std::thread;
 use std::time::Duration;
 
@@ -10,28 +7,28 @@ use ascend_sfa::backend::ascend::{Npu, Options};
 use ascend_sfa::backend::{Backend, Shard};
 use ascend_sfa::comm::hccl::{self, ThreadRanks};
 use ascend_sfa::comm::{Collective, Communicator, Pattern};
-use ascend_sfa::memory::{Buffer, DType, Device};
+use ascend_sfa::memory::{Buffer, DType};
 use ascend_sfa::topology::{Axis, Topology};
 use ascend_sfa::{Error, Result};
 
 use crate::emulator::Package::V035;
-use crate::emulator::{self, Counter, Emulator};
+use crate::emulator::{Counter, Emulator};
 use crate::rig::{assert_refused, cann, npu};
 
-fn filled(backend: &mut dyn Backend, values: &[i32]) -> Buffer {
+pub fn filled(backend: &mut dyn Backend, values: &[i32]) -> Buffer {
     let buffer = backend.allocate(size_of_val(values)).unwrap();
     backend.upload(buffer.bytes(), bytemuck::cast_slice(values)).unwrap();
     buffer
 }
 
-fn read(backend: &mut dyn Backend, buffer: &Buffer) -> Vec<i32> {
+pub fn read(backend: &mut dyn Backend, buffer: &Buffer) -> Vec<i32> {
     let mut values = vec![0; buffer.len() / 4];
     backend.download(bytemuck::cast_slice_mut(&mut values), buffer.bytes()).unwrap();
     values
 }
 
 /// Keeps the odd positions, halved. Without our kernels this takes many temporaries.
-fn remap(backend: &mut dyn Backend, local: &Buffer, positions: &Buffer) -> Result<()> {
+pub fn remap(backend: &mut dyn Backend, local: &Buffer, positions: &Buffer) -> Result<()> {
     let [local, positions] =
         [local, positions].map(|buffer| buffer.view(DType::I32, &[buffer.len() / 16, 4]).unwrap());
     backend.remap(local, positions, Shard { index: 1, count: 2, interleave: 1 })
@@ -105,55 +102,6 @@ fn a_graph_survives_the_growth_of_scratch_and_the_drop_of_its_buffers() {
     drop((positions, backend));
     graph.replay().unwrap();
     assert_eq!(read(npu.backend().as_mut(), &local), [4, 0, 2, -1]);
-}
-
-#[test]
-fn a_host_programs_context_and_streams_are_used_and_left_intact() {
-    let emulator = Emulator::start();
-    let (cann, runtime) = (cann(V035, true), emulator::home(V035).join("lib64/libascendcl.so"));
-    let get = |name: &str, device: i32| {
-        let mut handle = null_mut();
-        assert_eq!(
-            emulator::function_of::<extern "C" fn(&mut *mut c_void, i32) -> i32>(&runtime, name)(
-                &mut handle,
-                device
-            ),
-            0
-        );
-        handle
-    };
-    let call = |name: &str, handle| {
-        assert_eq!(emulator::function_of::<extern "C" fn(*mut c_void) -> i32>(&runtime, name)(handle), 0)
-    };
-    // SAFETY: it is refused, because a new thread has no context.
-    let without_context =
-        || assert_refused(unsafe { Npu::borrow(&cann, null_mut(), Options::default()) }, &["context"]);
-    thread::scope(|scope| scope.spawn(without_context).join().unwrap());
-
-    let context = get("aclrtCreateContext", 3);
-    let streams = [0; 2].map(|_| get("aclrtCreateStream", 0));
-    // SAFETY: the context and both streams are destroyed last.
-    let npu = unsafe { Npu::borrow(&cann, streams[0], Options::default()) }.unwrap();
-    assert_eq!(npu.device(), Device::Npu(3));
-    let other = get("aclrtCreateContext", 1);
-    let mut backend = npu.backend();
-    let (local, positions) = (filled(backend.as_mut(), &[0; 4]), filled(backend.as_mut(), &[3, 2, 1, 0]));
-    backend.synchronize().unwrap();
-    // SAFETY: the first stream is idle.
-    unsafe { npu.set_stream(streams[1]) }.unwrap();
-    call("aclrtSetCurrentContext", context);
-    call("aclrtDestroyStream", streams[0]);
-    call("aclrtSetCurrentContext", other);
-    remap(backend.as_mut(), &local, &positions).unwrap();
-    assert_eq!(read(backend.as_mut(), &local), [1, 0, -1, -1]);
-    drop((npu, backend, local, positions));
-
-    assert_eq!(get("aclrtGetCurrentContext", 0), other);
-    assert!(emulator.leaks().contains("context"));
-    call("aclrtDestroyContext", other);
-    call("aclrtSetCurrentContext", context);
-    call("aclrtDestroyStream", streams[1]);
-    call("aclrtDestroyContext", context);
 }
 
 /// Queues an all-gather of one value from each of two ranks, and reads the result.

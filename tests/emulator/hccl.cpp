@@ -14,7 +14,9 @@ namespace {
 enum { PARAMETER = 1, POINTER = 2, INTERNAL = 4, TIMEOUT = 9 };
 const std::string ROOT_TAG = "cann-emulator-";
 
-struct Span {
+// What goes to one rank, or comes from it.
+struct Share {
+    uint32_t peer;
     const char *address;
     uint64_t bytes;
 };
@@ -73,6 +75,17 @@ struct Communicator {
         return message;
     }
 
+    // On A2 an eager HcclAlltoAllV first gathers all ranks' counts and waits for them, unless the ranks are on
+    // one server, or on several that each hold as many of them and more than one.
+    bool must_gather_counts() const {
+        std::map<int64_t, size_t> ranks_on;
+        for (const Peer &peer : peers) ranks_on[peer.device / setting("server_devices", 8)]++;
+        if (ranks_on.size() == 1) return false;
+        for (auto &[server, ranks] : ranks_on)
+            if (ranks == 1 || ranks != ranks_on.begin()->second) return true;
+        return false;
+    }
+
     // Every rank tells every other its process and device.
     void join() {
         for (uint32_t to = 0; to < peers.size(); to++)
@@ -101,74 +114,89 @@ struct Communicator {
 // The shared helpers speak in AscendCL's codes.
 HcclResult result(int status) { return HcclResult(status < 100 ? status : PARAMETER); }
 
-void queue(const std::string &name, HcclComm handle, void *stream, const std::vector<Span> &sends,
-           const std::vector<Span> &receives) {
-    auto comm = find<Communicator>(handle);
-    int device = stream_device(stream);
-    REQUIRE(device == comm->device, PARAMETER, "the communicator is on device %d and the stream on %d",
-            comm->device, device);
-    for (const Span &send : sends) check_range(device, send.address, send.bytes, "the send buffer");
-    for (const Span &receive : receives) {
-        check_range(device, receive.address, receive.bytes, "the receive buffer");
+void expect_apart(const std::vector<Share> &sends, const std::vector<Share> &receives) {
+    for (const Share &receive : receives)
         for (auto *others : {&sends, &receives})
-            for (const Span &other : *others)
+            for (const Share &other : *others)
                 REQUIRE(&other == &receive || !other.bytes || !receive.bytes ||
                             other.address + other.bytes <= receive.address ||
                             receive.address + receive.bytes <= other.address,
                         PARAMETER, "a share to receive overlaps another share");
+}
+
+void send_shares(Communicator &comm, const std::string &name, const std::vector<Share> &sends) {
+    for (const Share &send : sends) {
+        const char *bytes = resolve(comm.device, send.address, send.bytes, "the send buffer");
+        comm.send(send.peer, (name + ":").append(bytes, send.bytes));
     }
+}
+
+// False until all have arrived.
+bool receive_shares(Communicator &comm, const std::string &name, const std::vector<Share> &receives) {
+    for (const Share &receive : receives)
+        if (!comm.arrived(receive.peer)) return false;
+    for (const Share &receive : receives) {
+        std::string message = comm.receive(receive.peer);
+        size_t start = message.find(':') + 1, bytes = message.size() - start;
+        std::string sent_in = message.substr(0, start - 1);
+        REQUIRE(sent_in == name && bytes == receive.bytes, DEVICE_FAULT,
+                "rank %u expects %lu bytes, but rank %u sent %zu in %s", comm.rank, receive.bytes, receive.peer,
+                bytes, sent_in.c_str());
+        if (bytes && sabotaged(name)) message.back() ^= 0x40;
+        memcpy(resolve(comm.device, receive.address, bytes, "the receive buffer"), &message[start], bytes);
+        if (receive.peer != comm.rank) count("recv_bytes", comm.device, bytes);
+    }
+    return true;
+}
+
+void queue(const std::string &name, HcclComm handle, void *stream, const std::vector<Share> &sends,
+           const std::vector<Share> &receives) {
+    auto comm = find<Communicator>(handle);
+    int device = stream_device(stream);
+    REQUIRE(device == comm->device, PARAMETER, "the communicator is on device %d and the stream on %d",
+            comm->device, device);
+    std::vector<Access> accesses;
+    for (const Share &send : sends)
+        accesses.push_back({"the send buffer", send.address, int64_t(send.bytes), false});
+    for (const Share &receive : receives)
+        accesses.push_back({"the receive buffer", receive.address, int64_t(receive.bytes), true});
+    for (const Access &access : accesses) check_range(device, access.address, access.bytes, access.what);
+    expect_apart(sends, receives);
+    declare_collective(stream, name, accesses);
     count("collectives", device);
     if (setting("dry", 0)) return;
     auto alive = [weak = std::weak_ptr(comm)] {
         REQUIRE(!weak.expired(), DEVICE_FAULT, "its communicator was destroyed while it was queued");
         return weak.lock();
     };
-    enqueue(stream, {name, [=] {
-                         for (uint32_t to = 0; to < sends.size(); to++)
-                             alive()->send(to, (name + ":")
-                                                   .append(resolve(device, sends[to].address, sends[to].bytes,
-                                                                   "the send buffer"),
-                                                           sends[to].bytes));
-                         return true;
-                     }});
-    enqueue(stream, {name, [=] {
-                         auto live = alive();
-                         if (!live->all_arrived()) return false;
-                         for (uint32_t from = 0; from < receives.size(); from++) {
-                             std::string message = live->receive(from);
-                             size_t start = message.find(':') + 1, bytes = message.size() - start;
-                             REQUIRE(message.substr(0, start - 1) == name && bytes == receives[from].bytes,
-                                     DEVICE_FAULT, "rank %u expects %lu bytes, but rank %u sent %zu in %s",
-                                     live->rank, receives[from].bytes, from, bytes,
-                                     message.substr(0, start - 1).c_str());
-                             if (bytes && sabotaged(name)) message.back() ^= 0x40;
-                             memcpy(resolve(device, receives[from].address, bytes, "the receive buffer"),
-                                    &message[start], bytes);
-                             if (from != live->rank) count("recv_bytes", device, bytes);
-                         }
-                         return true;
-                     }});
+    enqueue(stream, {name, [=] { return send_shares(*alive(), name, sends), true; }});
+    enqueue(stream, {name, [=] { return receive_shares(*alive(), name, receives); }});
+}
+
+void expect_bytes(const void *buffer, HcclDataType type) {
+    REQUIRE(buffer, POINTER, "a buffer is null");
+    REQUIRE(type == HCCL_DATA_TYPE_INT8, PARAMETER, "the emulator has only int8");
 }
 
 // One share for each rank, `step` bytes apart.
-std::vector<Span> shares(HcclComm comm, const void *buffer, HcclDataType type, uint64_t bytes,
-                         uint64_t step) {
-    REQUIRE(buffer, POINTER, "a buffer is null");
-    REQUIRE(type == HCCL_DATA_TYPE_INT8, PARAMETER, "the emulator has only int8");
-    std::vector<Span> spans(find<Communicator>(comm)->peers.size());
-    for (size_t rank = 0; rank < spans.size(); rank++)
-        spans[rank] = {static_cast<const char *>(buffer) + rank * step, bytes};
-    return spans;
+std::vector<Share> shares(HcclComm comm, const void *buffer, HcclDataType type, uint64_t bytes,
+                          uint64_t step) {
+    expect_bytes(buffer, type);
+    std::vector<Share> all(find<Communicator>(comm)->peers.size());
+    for (uint32_t rank = 0; rank < all.size(); rank++)
+        all[rank] = {rank, static_cast<const char *>(buffer) + rank * step, bytes};
+    return all;
 }
 
-std::vector<Span> uneven_shares(HcclComm comm, const void *buffer, HcclDataType type, const void *counts,
-                                const void *offsets) {
+std::vector<Share> uneven_shares(HcclComm comm, const void *buffer, HcclDataType type, const void *counts,
+                                 const void *offsets) {
     REQUIRE(counts && offsets, POINTER, "counts or offsets are null");
-    std::vector<Span> spans = shares(comm, buffer, type, 0, 0);
-    for (size_t rank = 0; rank < spans.size(); rank++)
-        spans[rank] = {spans[rank].address + static_cast<const uint64_t *>(offsets)[rank],
-                       static_cast<const uint64_t *>(counts)[rank]};
-    return spans;
+    std::vector<Share> all = shares(comm, buffer, type, 0, 0);
+    for (Share &share : all) {
+        share.address += static_cast<const uint64_t *>(offsets)[share.peer];
+        share.bytes = static_cast<const uint64_t *>(counts)[share.peer];
+    }
+    return all;
 }
 
 } // namespace
@@ -242,7 +270,26 @@ EXPORT(HcclResult, HcclAlltoAllV)(const void *send, const void *send_counts, con
                                   const void *receive_offsets, HcclDataType receive_type, HcclComm comm,
                                   aclrtStream stream) {
     return result(call("HcclAlltoAllV", INTERNAL, [&] {
+        if (!capturing(stream) && find<Communicator>(comm)->must_gather_counts()) synchronize(stream, -1);
         queue("HcclAlltoAllV", comm, stream, uneven_shares(comm, send, send_type, send_counts, send_offsets),
               uneven_shares(comm, receive, receive_type, receive_counts, receive_offsets));
+    }));
+}
+
+EXPORT(HcclResult, HcclBatchSendRecv)(HcclSendRecvItem *items, uint32_t count, HcclComm comm,
+                                      aclrtStream stream) {
+    return result(call("HcclBatchSendRecv", INTERNAL, [&] {
+        REQUIRE(items, POINTER, "the items are null");
+        std::vector<Share> sends, receives;
+        for (const HcclSendRecvItem &item : std::vector<HcclSendRecvItem>(items, items + count)) {
+            expect_bytes(item.buf, item.dataType);
+            REQUIRE(item.remoteRank < find<Communicator>(comm)->peers.size(), PARAMETER, "there is no rank %u",
+                    item.remoteRank);
+            auto &side = item.sendRecvType == HCCL_SEND ? sends : receives;
+            for (const Share &earlier : side)
+                REQUIRE(earlier.peer != item.remoteRank, PARAMETER, "the emulator takes one item each way for a peer");
+            side.push_back({item.remoteRank, static_cast<const char *>(item.buf), item.count});
+        }
+        if (count) queue("HcclBatchSendRecv", comm, stream, sends, receives);
     }));
 }

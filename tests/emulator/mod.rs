@@ -30,7 +30,10 @@ pub enum Counter {
     Uploads,
     Downloads,
     Syncs,
+    /// Of device memory and of pinned memory.
     Allocations,
+    /// Calls of `aclrtMemsetAsync`, which are launches too.
+    Memsets,
     Replays,
     ScoredPairs,
     RecvBytes,
@@ -70,6 +73,11 @@ pub fn package(package: Package) -> Option<PathBuf> {
 /// The stand-in for the library of our own kernels.
 pub fn kernels() -> PathBuf {
     FOLDER.join("libascend_sfa_kernels.so")
+}
+
+/// The same, but one of its symbols is defined nowhere.
+pub fn unresolved_kernels() -> PathBuf {
+    FOLDER.join("libunresolved_kernels.so")
 }
 
 /// Makes a program find the emulator as it would find CANN, and nothing else that this machine may have.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Options, attend, glue, installation, limits, movement, select};
 use crate::backend::{Attend, Backend, MergeCandidates, MergePartials, Select, Shard, Support, sealed};
-use crate::cann::{Job, Memory, Queue, Scratch};
+use crate::cann::{Job, Memory, Queue, Scratch, StepRecord};
 use crate::error::{Result, ensure, ensure_size};
 use crate::memory::{Buffer, DType, Device, View};
 use crate::plan::{LayerConfig, MAX_TOPK, packed_row_bytes};
@@ -47,7 +47,27 @@ impl Ascend {
     }
 }
 
-impl sealed::Sealed for Ascend {}
+impl sealed::Sealed for Ascend {
+    fn note_step(&mut self, step: &StepRecord, cache_blocks: usize) {
+        self.queue.note_step(step, cache_blocks);
+    }
+
+    fn capture_id(&mut self) -> Result<Option<usize>> {
+        Ok(self.queue.run(|| self.queue.capture())?.map(|id| id.0))
+    }
+
+    fn hardware(&self) -> Option<&'static str> {
+        self.queue.libraries.series()
+    }
+
+    fn post(&mut self, source: View<'_>) -> Result<()> {
+        self.queue.run(|| self.scratch.mailbox.post(source))
+    }
+
+    fn read_mailbox(&mut self, target: &mut [u8]) {
+        self.scratch.mailbox.read(target);
+    }
+}
 
 impl Backend for Ascend {
     fn describe(&self) -> String {

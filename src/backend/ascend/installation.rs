@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::cann::Libraries;
+use crate::cann::{self, Libraries};
 use crate::device_kernels::{self, Located};
 use crate::error::Result;
 
@@ -28,7 +28,11 @@ pub const ASSUMPTIONS: &[(&str, &str)] = &[
     ("zero rows", "aclnnDynamicQuant gives an all-zero row the scale 0"),
     ("scores on A2", "vllm-ascend 0.35's int8 indexer returns f32 scores on A2, as it does on A3"),
     ("device kernels", "our kernels compile with bisheng and behave as they do on the simulator"),
-    ("uneven collectives", "HcclAlltoAllV accepts overlapping send ranges and members that move nothing"),
+    (
+        "uneven collectives",
+        "HcclAlltoAllV and HcclBatchSendRecv accept overlapping send ranges and members that move nothing",
+    ),
+    ("two streams", "events order a collective on its own stream with the work before and after it"),
     ("graphs", "every operator and collective in use can be captured once it has run outside a capture"),
     ("host streams", "work queued on torch_npu's stream stays in order with its own"),
 ];
@@ -73,7 +77,7 @@ impl Location {
 pub struct Cann(pub(crate) Arc<Libraries>);
 
 impl Cann {
-    /// Loads the libraries and initialises the runtime, unless a host program has. Nothing ever finalises it.
+    /// Loads the libraries and initialises the runtime, unless a host program has.
     ///
     /// If CANN is not found, the error lists the places tried. A missing or unknown attention or indexer
     /// operator is refused later, by the layer that needs it.
@@ -87,6 +91,14 @@ impl Cann {
         Ok(Self(Arc::new(libraries)))
     }
 
+    /// Finalises CANN, as it asks of a program before it exits. Does nothing unless [`load`](Self::load) was the
+    /// first to initialise it, and is refused while an [`Npu`](super::Npu) or anything made from one is alive.
+    ///
+    /// Only a program that knows that nothing else in the process uses CANN should call it.
+    pub fn finalize() -> Result<()> {
+        cann::finalize()
+    }
+
     /// The number of NPUs that this process can see.
     pub fn device_count(&self) -> Result<u32> {
         self.0.device_count()
@@ -98,7 +110,7 @@ impl Cann {
     }
 
     /// What was loaded, as labelled lines for a person: the version, the chip, each file, each operator, the
-    /// glue.
+    /// glue, and the mode of the collectives.
     pub fn report(&self) -> Vec<(&'static str, String)> {
         let libraries = &self.0;
         let version = libraries.version().unwrap_or_else(|| "not stated".into());
@@ -107,6 +119,7 @@ impl Cann {
         let or_reason = |found: Result<String>| found.unwrap_or_else(|error| format!("none: {error}"));
         lines.extend(libraries.operators.report().map(|(label, found)| (label, or_reason(found))));
         lines.push(("glue", glue(libraries)));
+        lines.push(("HCCL mode", expansion_mode(libraries)));
         lines
     }
 }
@@ -115,6 +128,22 @@ impl fmt::Debug for Cann {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Cann").field(&self.0.runtime_file()).finish()
     }
+}
+
+/// Where HCCL runs its collectives, and what that asks of the user.
+fn expansion_mode(libraries: &Libraries) -> String {
+    const VARIABLE: &str = "HCCL_OP_EXPANSION_MODE";
+    let Some(mode) = std::env::var_os(VARIABLE).filter(|mode| !mode.is_empty()) else {
+        return format!("the chip's default, as {VARIABLE} is not set; vllm-ascend's recipes set it to AIV");
+    };
+    let mut line = format!("{VARIABLE}={}", mode.display());
+    if mode == "AIV" {
+        line += ": no two communicators may run at once, so the host program's must not overlap ours";
+        if libraries.is_a2() {
+            line += "; on A2 an uneven all-to-all uses it only within one server";
+        }
+    }
+    line
 }
 
 /// What does the work between the vendor's operators.

@@ -1,4 +1,4 @@
-//! One device's stream, ours or a host program's, and graphs captured on it.
+//! One device's streams, and graphs captured on them.
 
 use std::ffi::c_void;
 use std::fmt;
@@ -9,8 +9,8 @@ use super::Cann;
 use super::dispatch::Ascend;
 use crate::backend::Backend;
 use crate::cann::{self, Abort, Queue};
-use crate::error::Result;
-use crate::memory::Device;
+use crate::error::{Error, Result};
+use crate::memory::{Buffer, Device};
 
 /// How an NPU is used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +30,8 @@ impl Default for Options {
     }
 }
 
-/// A stream on one device. Clones, backends and communicators share it, and any thread may use them in turn.
+/// A compute stream on one device, and a second stream for its collectives. Clones, backends and communicators
+/// share them, and any thread may use those in turn.
 #[derive(Clone)]
 pub struct Npu {
     pub(crate) queue: Arc<Queue>,
@@ -56,8 +57,8 @@ impl Npu {
     /// leaves the thread's context as it was.
     ///
     /// # Safety
-    /// The context must outlive everything made from the result, and so must the stream unless it is
-    /// replaced.
+    /// The context must outlive every use of what is made from the result, and so must the stream unless it is
+    /// replaced. Dropping those things is such a use, unless the context has been destroyed by then.
     pub unsafe fn borrow(cann: &Cann, stream: *mut c_void, options: Options) -> Result<Self> {
         // SAFETY: the caller's promise.
         let queue = unsafe { Queue::borrow(cann.0.clone(), stream, options.timeout) }?;
@@ -77,6 +78,27 @@ impl Npu {
         unsafe { self.queue.set_stream(stream) }
     }
 
+    /// Takes all later device memory from the host program, scratch included. A caching allocator, such as
+    /// torch's, keeps what it frees, so CANN may have no room left when the host program has.
+    ///
+    /// `allocate` gives at least so many bytes on this device, aligned to 64 and ready for work on the current
+    /// stream. A buffer is dropped only when no queued work needs it. There is one allocator, set once.
+    pub fn set_allocator(
+        &self,
+        allocate: impl Fn(usize) -> Result<Buffer> + Send + Sync + 'static,
+    ) -> Result<()> {
+        self.queue
+            .allocator
+            .set(Box::new(allocate))
+            .map_err(|_| Error::invalid("allocator", "is already set"))
+    }
+
+    /// Calls `flush` before each operation, collective or replay is queued, so that a host program with a queue
+    /// of launches of its own can empty it only when it must. There is one such function, set once.
+    pub fn set_flush(&self, flush: impl Fn() -> Result<()> + Send + Sync + 'static) -> Result<()> {
+        self.queue.flush.set(Box::new(flush)).map_err(|_| Error::invalid("flush", "is already set"))
+    }
+
     /// Where its memory lives.
     pub fn device(&self) -> Device {
         self.queue.device()
@@ -90,7 +112,8 @@ impl Npu {
     /// Records the operations and collectives that `work` queues, without running them.
     ///
     /// Run the same work once before, so that nothing must be allocated. Load each step outside the capture:
-    /// uploads and waits are refused inside it.
+    /// uploads and waits are refused inside it. Each collective that `work` starts needs its wait there too.
+    /// All ranks must capture together, as HCCL may build links.
     pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
         cann::Graph::capture(&self.queue, work).map(Graph)
     }
@@ -101,6 +124,9 @@ pub struct Graph(cann::Graph);
 
 impl Graph {
     /// Queues the work again, on what its buffers hold by then.
+    ///
+    /// It is refused if a captured layer has since loaded a step of another graph shape, or one with a block id
+    /// past the captured caches. A step without a graph shape can be replayed only until the next load.
     pub fn replay(&self) -> Result<()> {
         self.0.replay()
     }

@@ -19,13 +19,16 @@ pub(super) enum Kind {
     AllGather,
     AllToAll,
     Uneven,
+    /// The same shares, moved as they are between A2 servers.
+    Pairwise,
 }
 
 pub(super) fn checks() -> Vec<Check> {
     vec![
         Check::new("HCCL all-gather", &[], Work::Collective(Kind::AllGather)),
-        Check::new("HCCL all-to-all", &[], Work::Collective(Kind::AllToAll)),
+        Check::new("HCCL all-to-all", &["two streams"], Work::Collective(Kind::AllToAll)),
         Check::new("HCCL uneven all-to-all", &["uneven collectives"], Work::Collective(Kind::Uneven)),
+        Check::new("uneven shares, pair by pair", &["uneven collectives"], Work::Collective(Kind::Pairwise)),
     ]
 }
 
@@ -36,8 +39,8 @@ impl Kind {
             Self::AllGather => 0..SHARE,
             Self::AllToAll => to * SHARE..(to + 1) * SHARE,
             // Rank 1 neither sends nor receives. The others' shares overlap.
-            Self::Uneven if from == 1 || to == 1 => 0..0,
-            Self::Uneven => to..SHARE - from,
+            Self::Uneven | Self::Pairwise if from == 1 || to == 1 => 0..0,
+            Self::Uneven | Self::Pairwise => to..SHARE - from,
         }
     }
 }
@@ -63,7 +66,7 @@ fn exchange(
     let (pattern, send_bytes) = match kind {
         Kind::AllGather => (Pattern::AllGather, SHARE),
         Kind::AllToAll => (Pattern::AllToAll, size * SHARE),
-        Kind::Uneven => (Pattern::Uneven { send: &send, recv: &recv }, SHARE),
+        Kind::Uneven | Kind::Pairwise => (Pattern::Uneven { send: &send, recv: &recv }, SHARE),
     };
 
     let mut backend = npu.backend();
@@ -92,7 +95,10 @@ pub(super) fn examine(cann: &Cann, devices: &[u32], options: Options, kind: Kind
     if size < 2 {
         return Err(Error::Unavailable("it needs two NPUs".into()));
     }
-    let ranks = ThreadRanks::new(cann, &Topology::new(size, 1, size)?, Some(devices), options)?;
+    let mut ranks = ThreadRanks::new(cann, &Topology::new(size, 1, size)?, Some(devices), options)?;
+    if matches!(kind, Kind::Pairwise) {
+        ranks = ranks.as_if_on_a_server_each();
+    }
     let on_rank = |rank| {
         let (npu, mut communicator) = ranks.join(rank)?;
         exchange(&npu, communicator.as_mut(), kind, rank, size).inspect_err(|error| communicator.abort(error))

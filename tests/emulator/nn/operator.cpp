@@ -131,6 +131,10 @@ int second_phase(const char *name, void *workspace, uint64_t bytes, void *execut
             REQUIRE(!overlap(operand.tensor, scratch), BAD_ARGUMENT, "%s lies in the workspace",
                     operand.tensor.name);
         }
+        std::vector<Access> accesses = {scratch.access(true)};
+        for (auto &operand : op->operands)
+            if (operand.tensor) accesses.push_back(operand.tensor.access(operand.written));
+        declare(stream, name, accesses);
         launch(stream, name, [op, scratch] {
             check_range(op->device, scratch.address, op->workspace, scratch.name);
             for (auto &[handle, tensor, written] : op->operands)

@@ -101,6 +101,13 @@ Tensor Tensor::at(int64_t index) const {
     return part;
 }
 
+Access Tensor::access(bool written) const {
+    int64_t size = size_of(type);
+    Access access{name, address, size, written};
+    for (size_t axis = 0; axis < shape.size(); axis++) access.axes.push_back({shape[axis], strides[axis] * size});
+    return access;
+}
+
 std::vector<char> Tensor::bytes() const {
     std::vector<char> all;
     all.reserve(elements() * size_of(type));

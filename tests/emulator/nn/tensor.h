@@ -36,6 +36,8 @@ struct Tensor {
     Tensor broadcast(const Shape &target) const;
     // Element `index` of axis 0.
     Tensor at(int64_t index) const;
+    // Its bytes, for the check on races.
+    Access access(bool written) const;
 
     // The rest reads or writes device memory, so it is for queued work only. Elements come in row-major
     // order.

@@ -1,6 +1,8 @@
 // The lock, handles, counters, failures on demand and the functions through which tests control them.
 #include "runtime.h"
 
+#include <unistd.h>
+
 #include <chrono>
 #include <condition_variable>
 #include <cstdarg>
@@ -40,6 +42,15 @@ bool chosen_to_fail(const char *name, int device) {
     return true;
 }
 
+// CANN finds the code of its operators only through this variable. The emulator's own homes hold none.
+void expect_operator_path() {
+    static const bool lost = [] {
+        const char *home = getenv("ASCEND_HOME_PATH");
+        return home && !getenv("ASCEND_OPP_PATH") && access(format("%s/opp/built-in", home).c_str(), F_OK) == 0;
+    }();
+    REFUSE_UNLESS(!lost, NO_KERNEL, "no kernel was found");
+}
+
 int enter(const char *name, int injected, const std::function<void()> &body, bool always_run) {
     std::lock_guard<std::mutex> lock(control.mutex);
     int device = current_device();
@@ -47,6 +58,7 @@ int enter(const char *name, int injected, const std::function<void()> &body, boo
     if (control.calls.size() < (64u << 20)) control.calls += format("%d %s\n", device, name);
     failing = chosen_to_fail(name, device);
     try {
+        if (!strncmp(name, "aclnn", 5)) expect_operator_path();
         if (always_run || !failing) body();
         REFUSE_UNLESS(!failing, injected, "failed on demand");
         return 0;
@@ -74,6 +86,7 @@ __attribute__((destructor)) void report_at_exit() {
     FILE *file = fopen(setting("report").c_str(), "a");
     if (!file) return;
     fputs((control.violations + leaks()).c_str(), file);
+    if (initialised() && setting("must_finalize", 0)) fputs("aclFinalize was not called\n", file);
     fclose(file);
 }
 
@@ -104,8 +117,11 @@ Patience::Patience(int64_t milliseconds)
     : allowed(milliseconds), deadline(now_ms() + milliseconds), seen(control.announcements) {}
 
 bool Patience::wait() {
-    if (seen != control.announcements) deadline = now_ms() + allowed;
-    seen = control.announcements;
+    if (seen != control.announcements) {
+        seen = control.announcements;
+        deadline = now_ms() + allowed;
+        return true;
+    }
     if (now_ms() > deadline) return false;
     // Other processes cannot announce, hence the short nap.
     control.changed.wait_for(control.mutex, std::chrono::milliseconds(2));
@@ -160,6 +176,13 @@ std::vector<std::shared_ptr<void>> all_handles(const char *kind) {
     for (auto &[handle, entry] : control.handles)
         if (entry.first == kind) objects.push_back(entry.second);
     return objects;
+}
+
+void drop_handles_if(const char *kind, const std::function<bool(void *object)> &chosen) {
+    std::vector<const void *> dropped;
+    for (auto &[handle, entry] : control.handles)
+        if (entry.first == kind && chosen(entry.second.get())) dropped.push_back(handle);
+    for (const void *handle : dropped) drop_handle(kind, handle);
 }
 
 void forget_memory();

@@ -1,7 +1,7 @@
 // Device memory, which the host cannot dereference, and pinned host memory.
 #include <sys/mman.h>
 
-#include "runtime.h"
+#include "order.h"
 
 namespace emu {
 namespace {
@@ -12,6 +12,8 @@ constexpr size_t CHUNK = 16 << 10;
 struct Allocation {
     int device;
     size_t bytes;
+    // The device of the context that made it.
+    int maker;
     void *handle = nullptr;
     // Mapped and poisoned as it is touched, so that a large workspace costs nothing.
     char *host = nullptr;
@@ -75,7 +77,7 @@ void *allocate(bool pinned, size_t bytes) {
     for (auto &[start, other] : allocations) used += other->device == device ? other->bytes : 0;
     REFUSE_UNLESS(pinned || bytes <= capacity - std::min(used, capacity), OUT_OF_MEMORY,
                   "device %d has no %zu bytes left", device, bytes);
-    auto allocation = std::shared_ptr<Allocation>(new Allocation{pinned ? PINNED : device, bytes});
+    auto allocation = std::shared_ptr<Allocation>(new Allocation{pinned ? PINNED : device, bytes, device});
     uintptr_t address = pinned ? uintptr_t(allocation->touch(0, bytes)) : next_address + 64;
     if (!pinned) next_address += (bytes / 4096 + 2) * 4096;
     allocation->handle = new_handle(allocation->kind(), nullptr);
@@ -90,8 +92,10 @@ void deallocate(bool pinned, void *address) {
     auto found = allocations.find(uintptr_t(address));
     REQUIRE(found != allocations.end() && (found->second->device == PINNED) == pinned, INVALID_PARAMETER,
             "%p is not the start of a live allocation of this kind", address);
-    drop_handle(found->second->kind(), found->second->handle);
+    auto allocation = found->second;
+    drop_handle(allocation->kind(), allocation->handle);
     allocations.erase(found);
+    expect_not_travelling(allocation->device, static_cast<char *>(address), allocation->bytes);
 }
 
 void queue_copy(void *target, const void *source, size_t bytes, aclrtMemcpyKind kind, void *stream) {
@@ -101,6 +105,10 @@ void queue_copy(void *target, const void *source, size_t bytes, aclrtMemcpyKind 
             kind);
     if (!download) check_range(device, target, bytes, "the target");
     if (!upload) check_range(device, source, bytes, "the source");
+    std::vector<Access> accesses;
+    if (!download) accesses.push_back({"the target", static_cast<char *>(target), int64_t(bytes), true});
+    if (!upload) accesses.push_back({"the source", static_cast<const char *>(source), int64_t(bytes), false});
+    declare(stream, "aclrtMemcpyAsync", accesses);
     auto copy = [=] {
         char *to = download ? static_cast<char *>(target) : resolve(device, target, bytes, "the target");
         memcpy(to, upload ? source : resolve(device, source, bytes, "the source"), bytes);
@@ -145,6 +153,14 @@ char *resolve(int device, const void *address, size_t bytes, const char *what) {
 
 void forget_memory() { allocations.clear(); }
 
+void forget_memory(int device) {
+    for (auto at = allocations.begin(); at != allocations.end();) {
+        const Allocation &allocation = *at->second;
+        if (allocation.maker == device) drop_handle(allocation.kind(), allocation.handle);
+        at = allocation.maker == device ? allocations.erase(at) : std::next(at);
+    }
+}
+
 } // namespace emu
 
 using namespace emu;
@@ -180,6 +196,9 @@ EXPORT(aclError, aclrtMemsetAsync)(void *target, size_t room, int32_t value, siz
         int device = stream_device(stream);
         REQUIRE(bytes > 0 && bytes <= room, INVALID_PARAMETER, "cannot set %zu bytes of %zu", bytes, room);
         check_range(device, target, bytes, "the target");
+        declare(stream, "aclrtMemsetAsync", {{"the target", static_cast<char *>(target), int64_t(bytes), true}});
+        // On A2 and A3 it is host work: an allocation, a fill by the CPU and a copy over PCIe.
+        count("memsets", device);
         launch(stream, "aclrtMemsetAsync",
                [=] { memset(resolve(device, target, bytes, "the target"), value, bytes); });
     });

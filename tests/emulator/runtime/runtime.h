@@ -28,6 +28,7 @@ enum Status {
     INVALID_DEVICE = 107001,
     NO_CONTEXT = 107002,
     FOREIGN_STREAM = 107003,
+    CAPTURE_UNJOINED = 107025,
     CAPTURE_VIOLATED = 107027,
     NULL_ARGUMENT = 161001,
     BAD_ARGUMENT = 161002,
@@ -37,6 +38,7 @@ enum Status {
     WAIT_EXPIRED = 507046,
     RUNTIME_INTERNAL = 507899,
     TILING_REFUSED = 561002,
+    NO_KERNEL = 561003,
 };
 
 struct Fault {
@@ -91,6 +93,7 @@ void *new_handle(const char *kind, std::shared_ptr<void> object);
 std::shared_ptr<void> find_handle(const char *kind, const void *handle);
 void drop_handle(const char *kind, const void *handle);
 std::vector<std::shared_ptr<void>> all_handles(const char *kind);
+void drop_handles_if(const char *kind, const std::function<bool(void *object)> &chosen);
 template <class T> void *new_handle(std::shared_ptr<T> object) { return new_handle(T::kind, object); }
 template <class T> std::shared_ptr<T> find(const void *handle) {
     return std::static_pointer_cast<T>(find_handle(T::kind, handle));
@@ -99,11 +102,17 @@ template <class T> std::shared_ptr<T> find(const void *handle) {
 struct Context {
     static constexpr const char *kind = "context";
     int device;
+    void *handle = nullptr;
 };
 std::shared_ptr<Context> current_context();
 // -1 without a context.
 int current_device();
 void expect_no_streams(const Context &context);
+// Drop all that lives on a device that is reset.
+void forget_streams(int device);
+void forget_memory(int device);
+// Whether the process has called aclInit, and not yet aclFinalize.
+bool initialised();
 
 // Checks that the bytes lie in one live allocation of `device`.
 void check_range(int device, const void *address, size_t bytes, const char *what);
@@ -127,6 +136,22 @@ void forbid_during_capture();
 bool capturing(void *stream);
 // Runs all that is queued. A negative time-out is none.
 void synchronize(void *stream, int64_t milliseconds);
+
+// The bytes that a task reads or writes: runs of `bytes`, repeated along each axis.
+struct Access {
+    struct Axis {
+        int64_t count, stride_bytes;
+    };
+    const char *what;
+    const char *address;
+    int64_t bytes;
+    bool written;
+    std::vector<Axis> axes = {};
+};
+// Says what the next task of `stream` touches, and refuses a race with a task of another stream.
+void declare(void *stream, const std::string &name, std::vector<Access> accesses);
+// The same for a collective, which must also be ordered with the device's other collectives.
+void declare_collective(void *stream, const std::string &name, std::vector<Access> accesses);
 
 // Whether a test has asked for this operation to give wrong results.
 bool sabotaged(const std::string &name);
