@@ -151,10 +151,17 @@ type Mistake = fn(&mut Rank) -> Result<()>;
 
 #[test]
 fn using_a_buffer_while_it_travels_is_caught_directly_and_in_a_graph() {
-    let mistakes: [(Mistake, &str); 4] = [
+    let mistakes: [(Mistake, &str); 5] = [
         (|rank| rank.copy(30, OVER_TP.to + 1), "reads the source while HcclAllGather writes it"),
         (|rank| rank.copy(OVER_TP.to, 30), "writes the target while HcclAllGather writes it"),
         (|rank| rank.copy(OVER_TP.from, 30), "writes the target while HcclAllGather reads it"),
+        (
+            |rank| {
+                let indices = rank.workspace.view(DType::I32, &[1, 4])?;
+                rank.backend.list_visible(indices, words(&rank.workspace, 40..41))
+            },
+            "sfa_launch_list_visible writes indices while HcclAllGather reads it",
+        ),
         (
             |rank| {
                 // Of rows of 8 words, columns 3 and 6. The first holds word 11.

@@ -14,6 +14,7 @@ struct Arrays {
     int device;
     bool translate;
     std::vector<std::pair<char *, int>> outputs = {};
+    std::vector<Access> accesses = {};
 
     // `strides` leaves out the last axis.
     template <class T> void input(const char *name, T *&pointer, int type, Shape shape, Shape strides) {
@@ -23,13 +24,16 @@ struct Arrays {
                     "%s has shape [%s] and strides [%s]", name, text(shape).c_str(), text(strides).c_str());
         REQUIRE(uintptr_t(pointer) % size_of(type) == 0, BAD_ARGUMENT, "%s is not aligned to its element",
                 name);
-        int64_t bytes = Tensor{name, true, type, device, shape, strides}.extent();
+        Tensor tensor{name, true, type, device, shape, strides, (char *)pointer};
+        accesses.push_back(tensor.access(false));
+        int64_t bytes = tensor.extent();
         check_range(device, pointer, bytes, name);
         if (translate) pointer = reinterpret_cast<T *>(resolve(device, pointer, bytes, name));
     }
 
     template <class T> void output(const char *name, T *&pointer, int type, Shape shape, Shape strides) {
         input(name, pointer, type, shape, strides);
+        accesses.back().written = true;
         outputs.push_back({reinterpret_cast<char *>(pointer), type});
     }
 };
@@ -185,6 +189,7 @@ int32_t queue(const char *name, void *stream, uint32_t cores, const Arguments *g
         if (on_device.tokens == 0) return;
         Arrays checked{device, false};
         describe(checked, on_device);
+        declare(stream, name, checked.accesses);
         launch(stream, name, [=] {
             Arguments on_host = on_device;
             Arrays translated{device, true};
