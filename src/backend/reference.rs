@@ -2,7 +2,7 @@
 
 use ndarray::{Array1, Array2, ArrayView2, ArrayViewMut1, Axis, concatenate, s};
 
-use super::host::{Candidate, Host, Kernels, Query, keep_best, quantize_row, settle_head, unpack_row};
+use super::host::{Algorithms, Candidate, Host, Query, keep_best, quantize_row, settle_head, unpack_row};
 use super::{Attend, Backend, MainKeys, Rows, Select};
 use crate::error::Result;
 use crate::memory::View;
@@ -14,7 +14,7 @@ pub fn reference() -> Box<dyn Backend> {
 
 struct Reference;
 
-impl Kernels for Reference {
+impl Algorithms for Reference {
     fn describe(&self) -> String {
         "reference".into()
     }
@@ -23,10 +23,10 @@ impl Kernels for Reference {
         for (token, query) in queries.iter().enumerate() {
             let mut q = matrix(op.q, (0..op.q.dim(1)).map(|head| [token, head]));
             let weights = matrix(op.weights, [[token]].into_iter()).remove_axis(Axis(0));
-            let slots = slots(&op.rows, query.row, op.cache.keys, 0..query.visible)?;
-            let mut keys = matrix(op.cache.keys, slots.iter().copied());
+            let locations = locations(&op.rows, query.row, op.cache.keys, 0..query.visible)?;
+            let mut keys = matrix(op.cache.keys, locations.iter().copied());
             if let Some(scales) = op.cache.scales {
-                keys *= &matrix(scales, slots.iter().copied());
+                keys *= &matrix(scales, locations.iter().copied());
                 match q_scales {
                     Some(q_scales) => q *= &matrix(q_scales, [[token]].into_iter()).t(),
                     None => q.rows_mut().into_iter().for_each(through_int8),
@@ -106,31 +106,31 @@ fn through_int8(mut head: ArrayViewMut1<'_, f64>) {
 }
 
 /// The `[page, offset]` of each of a row's `positions`.
-fn slots(
+fn locations(
     rows: &Rows<'_>,
     row: usize,
     pages: View<'_>,
     positions: impl Iterator<Item = usize>,
 ) -> Result<Vec<[usize; 2]>> {
-    let slot = |x: usize| {
+    let location = |x: usize| {
         let table = rows.block_table.narrow(0, row..row + 1)?.remove_axis(0)?;
         Ok([table.int(x / pages.dim(1)) as usize, x % pages.dim(1)])
     };
-    positions.map(slot).collect()
+    positions.map(location).collect()
 }
 
 /// The latent and rope values of a row's `positions`, side by side.
 fn main_rows(op: &Attend<'_>, row: usize, positions: impl Iterator<Item = usize>) -> Result<Array2<f64>> {
     Ok(match op.cache {
         MainKeys::Plain { latent, rope } => {
-            joined(latent, rope, slots(&op.rows, row, latent, positions)?.into_iter())
+            joined(latent, rope, locations(&op.rows, row, latent, positions)?.into_iter())
         }
         MainKeys::Packed(packed) => {
-            let slots = slots(&op.rows, row, packed, positions)?;
+            let locations = locations(&op.rows, row, packed, positions)?;
             let (dtype, width) = (op.q_nope.dtype(), op.q_nope.dim(3));
             let mut bytes = vec![0; packed.dim(2)];
-            build(slots.into_iter(), width + op.rope_dim(), |slot, values| {
-                packed.load_row(&slot, &mut bytes);
+            build(locations.into_iter(), width + op.rope_dim(), |location, values| {
+                packed.load_row(&location, &mut bytes);
                 let (latent, rope) = values.split_at_mut(width);
                 unpack_row(&bytes, dtype, latent, rope);
             })

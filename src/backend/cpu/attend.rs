@@ -6,10 +6,10 @@
 use std::ops::Range;
 
 use super::Cpu;
-use super::keys::{BLOCK, Slot, Source, Table};
+use super::keys::{BLOCK, Location, Source, Table};
 use super::math::{Math, STATE_EXTRA_ROWS, state_rows};
 use super::panels::{Panels, row, transpose, widen};
-use super::scratch::{Staging, Wave, Worker};
+use super::scratch::{Transit, Wave, Worker};
 use super::threads::Crew;
 use crate::backend::host::{Query, grow, settle_head};
 use crate::backend::{Attend, MainKeys};
@@ -108,8 +108,8 @@ impl Attention<'_> {
         let (sizes, threads) = (self.sizes, crew.workers.len());
         grow(&mut wave.results, queries.len() * sizes.result_bytes())?;
         for worker in crew.workers.iter_mut() {
-            worker.stream.prepare(sizes.depth)?;
-            worker.staging.values.grow(sizes.panels.full * sizes.depth)?;
+            worker.reader.prepare(sizes.depth)?;
+            worker.transit.values.grow(sizes.panels.full * sizes.depth)?;
             worker.query.grow(sizes.query_floats())?;
             worker.state.grow(sizes.state_floats())?;
         }
@@ -124,21 +124,21 @@ impl Attention<'_> {
     }
 
     fn whole_query(&self, worker: &mut Worker, token: usize, query: &Query, result: &mut [u8]) {
-        let (Worker { stream, staging, slots, query: panels, state, .. }, sizes) = (worker, self.sizes);
-        self.locate(staging, token, query, slots);
-        if slots.is_empty() {
+        let (Worker { reader, transit, locations, query: panels, state, .. }, sizes) = (worker, self.sizes);
+        self.locate(transit, token, query, locations);
+        if locations.is_empty() {
             return self.finish_empty(result);
         }
         let (panels, state) = (&mut panels[..sizes.query_floats()], &mut state[..sizes.state_floats()]);
         for (heads, panel) in sizes.panels.split(panels, sizes.depth) {
-            self.load_panel(staging, token, heads, panel);
+            self.load_panel(transit, token, heads, panel);
         }
-        stream.run(self.math, &self.source, slots, |pass, block| {
+        reader.run(self.math, &self.source, locations, |pass, block| {
             self.math.attend(pass, panels, sizes.width, state, block == 0)
         });
         let results = result.chunks_mut(sizes.panels.full * sizes.head_bytes());
         for ((_, state), result) in sizes.panels.split(state, state_rows(sizes.width)).zip(results) {
-            self.finish(staging, state, result);
+            self.finish(transit, state, result);
         }
     }
 
@@ -150,12 +150,12 @@ impl Attention<'_> {
         queries: &[Query],
     ) -> Result<()> {
         let (sizes, state_floats) = (self.sizes, self.sizes.state_floats());
-        let slots = grow(&mut wave.slots, queries.len())?;
-        for ((query, token), slots) in queries.iter().zip(first..).zip(slots.iter_mut()) {
-            self.locate(&mut crew.workers[0].staging, token, query, slots);
+        let locations = grow(&mut wave.locations, queries.len())?;
+        for ((query, token), locations) in queries.iter().zip(first..).zip(locations.iter_mut()) {
+            self.locate(&mut crew.workers[0].transit, token, query, locations);
         }
-        let partial_floats = |slots: &Vec<Slot>| slots.len().div_ceil(BLOCK) * state_floats;
-        let total: usize = slots.iter().map(partial_floats).sum();
+        let partial_floats = |locations: &Vec<Location>| locations.len().div_ceil(BLOCK) * state_floats;
+        let total: usize = locations.iter().map(partial_floats).sum();
         wave.queries.grow(queries.len() * sizes.query_floats())?;
         wave.partials.grow(total)?;
 
@@ -163,59 +163,61 @@ impl Attention<'_> {
         let tasks =
             tasks.flat_map(|(token, query)| sizes.panels.split(query, sizes.depth).map(move |p| (token, p)));
         crew.run(tasks, |worker, (token, (heads, panel))| {
-            self.load_panel(&mut worker.staging, token, heads, panel)
+            self.load_panel(&mut worker.transit, token, heads, panel)
         });
 
         let blocks = (total / state_floats).div_ceil(4 * crew.workers.len()).max(1);
         let mut rest = &mut wave.partials[..];
-        let tasks = slots.iter().zip(wave.queries.chunks(sizes.query_floats())).flat_map(|(slots, query)| {
-            let parts = rest.split_off_mut(..partial_floats(slots)).expect("sized");
-            slots
-                .chunks(blocks * BLOCK)
-                .zip(parts.chunks_mut(blocks * state_floats))
-                .map(move |run| (query, run))
-        });
-        crew.run(tasks, |worker, (query, (slots, parts))| {
-            worker.stream.run(self.math, &self.source, slots, |pass, block| {
+        let tasks =
+            locations.iter().zip(wave.queries.chunks(sizes.query_floats())).flat_map(|(locations, query)| {
+                let parts = rest.split_off_mut(..partial_floats(locations)).expect("sized");
+                locations
+                    .chunks(blocks * BLOCK)
+                    .zip(parts.chunks_mut(blocks * state_floats))
+                    .map(move |run| (query, run))
+            });
+        crew.run(tasks, |worker, (query, (locations, parts))| {
+            worker.reader.run(self.math, &self.source, locations, |pass, block| {
                 let part = &mut parts[block * state_floats..][..state_floats];
                 self.math.attend(pass, query, sizes.width, part, true);
             });
         });
 
         let mut rest = &wave.partials[..];
-        let tasks =
-            slots.iter().zip(wave.results.chunks_mut(sizes.result_bytes())).flat_map(|(slots, result)| {
-                let parts = rest.split_off(..partial_floats(slots)).expect("sized");
+        let tasks = locations.iter().zip(wave.results.chunks_mut(sizes.result_bytes())).flat_map(
+            |(locations, result)| {
+                let parts = rest.split_off(..partial_floats(locations)).expect("sized");
                 let results = result.chunks_mut(sizes.panels.full * sizes.head_bytes());
                 sizes.panels.iter().zip(results).map(move |panel| (parts, panel))
-            });
+            },
+        );
         crew.run(tasks, |worker, (parts, (heads, result))| self.fold(worker, parts, heads, result));
         Ok(())
     }
 
-    /// The slots of the selected keys that the query sees.
-    fn locate(&self, staging: &mut Staging, token: usize, query: &Query, slots: &mut Vec<Slot>) {
-        let indices = row(&self.indices, &[token], &mut staging.bytes).as_chunks().0;
+    /// The locations of the selected keys that the query sees.
+    fn locate(&self, transit: &mut Transit, token: usize, query: &Query, locations: &mut Vec<Location>) {
+        let indices = row(&self.indices, &[token], &mut transit.bytes).as_chunks().0;
         // Read as unsigned, a negative index is past every length.
         let visible =
             indices.iter().map(|&x| u32::from_ne_bytes(x)).filter(|&x| (x as usize) < query.visible);
-        slots.clear();
-        slots.extend(visible.map(|x| self.table.slot(query.row, x)));
+        locations.clear();
+        locations.extend(visible.map(|x| self.table.location(query.row, x)));
     }
 
-    fn load_panel(&self, staging: &mut Staging, token: usize, heads: Range<usize>, panel: &mut [f32]) {
+    fn load_panel(&self, transit: &mut Transit, token: usize, heads: Range<usize>, panel: &mut [f32]) {
         let (Sizes { width, depth, .. }, per_group) = (self.sizes, self.q_nope.dim(2));
-        let (real, padding) = staging.values[..panel.len()].split_at_mut(heads.len() * depth);
+        let (real, padding) = transit.values[..panel.len()].split_at_mut(heads.len() * depth);
         padding.fill(0.0);
         for (head, values) in heads.zip(real.chunks_mut(depth)) {
             let index = [token, head / per_group, head % per_group];
-            widen(values, &self.q_nope, &index, &mut staging.bytes);
+            widen(values, &self.q_nope, &index, &mut transit.bytes);
             if let Some(q_rope) = &self.q_rope {
-                widen(&mut values[width..], q_rope, &index, &mut staging.bytes);
+                widen(&mut values[width..], q_rope, &index, &mut transit.bytes);
             }
             values.iter_mut().for_each(|value| *value *= self.scale);
         }
-        transpose(panel, &staging.values[..panel.len()], depth);
+        transpose(panel, &transit.values[..panel.len()], depth);
     }
 
     /// Folds one panel of each block's state, and finishes it.
@@ -227,15 +229,15 @@ impl Attention<'_> {
         let Some(first) = parts.next() else { return self.finish_empty(result) };
         state.copy_from_slice(first);
         parts.for_each(|part| self.math.fold(state, part, self.sizes.width));
-        self.finish(&mut worker.staging, state, result);
+        self.finish(&mut worker.transit, state, result);
     }
 
     /// Turns one panel's state into its heads' results.
-    fn finish(&self, staging: &mut Staging, state: &[f32], results: &mut [u8]) {
+    fn finish(&self, transit: &mut Transit, state: &[f32], results: &mut [u8]) {
         let Sizes { dtype, width, .. } = self.sizes;
         let lanes = state.len() / state_rows(width);
-        transpose(&mut staging.values, &state[STATE_EXTRA_ROWS * lanes..][..width * lanes], lanes);
-        let heads = staging.values.chunks_mut(width).zip(results.chunks_mut(self.sizes.head_bytes()));
+        transpose(&mut transit.values, &state[STATE_EXTRA_ROWS * lanes..][..width * lanes], lanes);
+        let heads = transit.values.chunks_mut(width).zip(results.chunks_mut(self.sizes.head_bytes()));
         for (lane, (values, result)) in heads.enumerate() {
             let (out, lse) = result.split_at_mut(width * dtype.size());
             let peak = state[lane];

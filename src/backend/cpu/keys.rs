@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::scratch::Floats;
+use super::floats::Floats;
 use super::simd::{Simd, load};
 use crate::error::Result;
 use crate::memory::{DType, HostBytes};
@@ -15,7 +15,7 @@ pub const BLOCK: usize = 72;
 pub const SLAB: usize = 144;
 
 /// A key's page, and its row there.
-pub type Slot = [usize; 2];
+pub type Location = [usize; 2];
 
 /// A block table with a last axis of size 1, which makes each entry a dense row whatever the strides.
 #[derive(Clone, Copy)]
@@ -26,19 +26,19 @@ pub struct Table<'a> {
 
 impl Table<'_> {
     #[inline]
-    pub fn slot(&self, row: usize, position: u32) -> Slot {
+    pub fn location(&self, row: usize, position: u32) -> Location {
         // 32-bit division is several times faster, and a page past that size holds every position.
         let column = (position / u32::try_from(self.block_size).unwrap_or(u32::MAX)) as usize;
         let page: i32 = load(self.pages.dense_row(&[row, column]).expect("one element"));
         [page as usize, position as usize - column * self.block_size]
     }
 
-    /// Appends the slots of consecutive positions.
-    pub fn extend(&self, slots: &mut Vec<Slot>, row: usize, mut positions: Range<usize>) {
+    /// Appends the locations of consecutive positions.
+    pub fn extend(&self, locations: &mut Vec<Location>, row: usize, mut positions: Range<usize>) {
         while !positions.is_empty() {
-            let [page, first] = self.slot(row, positions.start as u32);
+            let [page, first] = self.location(row, positions.start as u32);
             let run = positions.len().min(self.block_size - first);
-            slots.extend((first..first + run).map(|offset| [page, offset]));
+            locations.extend((first..first + run).map(|offset| [page, offset]));
             positions.start += run;
         }
     }
@@ -79,31 +79,31 @@ impl Block {
         &self.values[offset(key, column)..]
     }
 
-    pub fn fill<S: Simd>(&mut self, simd: S, source: &Source<'_>, slots: &[Slot]) {
-        self.count = slots.len();
+    pub fn fill<S: Simd>(&mut self, simd: S, source: &Source<'_>, locations: &[Location]) {
+        self.count = locations.len();
         let (mut rows, mut scales) = ([&[][..]; BLOCK], [1.0; BLOCK]);
-        let (rows, [spare, other_spare]) = (&mut rows[..slots.len()], &mut self.spare);
+        let (rows, [spare, other_spare]) = (&mut rows[..locations.len()], &mut self.spare);
         let mut block = Filling { simd, values: &mut self.values };
         match source {
             Source::Plain(left, right) => {
-                find_rows(rows, left, slots, spare);
+                find_rows(rows, left, locations, spare);
                 block.put(0..left.dim(2), rows, 0, left.dtype(), &scales);
                 if let Some(right) = right {
-                    find_rows(rows, right, slots, other_spare);
+                    find_rows(rows, right, locations, other_spare);
                     block.put(left.dim(2)..self.depth, rows, 0, right.dtype(), &scales);
                 }
             }
             Source::Scaled { values, scales: plane } => {
-                find_rows(rows, plane, slots, other_spare);
+                find_rows(rows, plane, locations, other_spare);
                 scales
                     .iter_mut()
                     .zip(&*rows)
                     .for_each(|(scale, row)| *scale = load::<half::f16>(row).to_f32());
-                find_rows(rows, values, slots, spare);
+                find_rows(rows, values, locations, spare);
                 block.put(0..self.depth, rows, 0, DType::I8, &scales);
             }
             &Source::Packed { rows: ref plane, width, rope_type } => {
-                find_rows(rows, plane, slots, spare);
+                find_rows(rows, plane, locations, spare);
                 block.put(width..self.depth, rows, width, rope_type, &scales);
                 let first_scale = width + (self.depth - width) * rope_type.size();
                 for (group, start) in (0..width).step_by(QUANT_GROUP).enumerate() {
@@ -121,23 +121,31 @@ fn offset(key: usize, column: usize) -> usize {
     (column / SLAB * BLOCK + key) * SLAB + column % SLAB
 }
 
-/// The rows of `plane` at `slots`, unless their elements lie apart.
+/// The rows of `plane` at `locations`, unless their elements lie apart.
 #[inline(always)]
-pub fn dense_rows<'a>(plane: &HostBytes<'a>, slots: &[Slot]) -> Option<impl Iterator<Item = &'a [u8]>> {
-    let len = plane.dense_row(slots.first()?)?.len();
+pub fn dense_rows<'a>(
+    plane: &HostBytes<'a>,
+    locations: &[Location],
+) -> Option<impl Iterator<Item = &'a [u8]>> {
+    let len = plane.dense_row(locations.first()?)?.len();
     let (bytes, [page_stride, row_stride, ..]) = plane.raw();
-    Some(slots.iter().map(move |[page, row]| &bytes[page * page_stride + row * row_stride..][..len]))
+    Some(locations.iter().map(move |[page, row]| &bytes[page * page_stride + row * row_stride..][..len]))
 }
 
 /// Points `rows` at the rows of `plane`, or at copies in `spare` if they are not dense.
-fn find_rows<'a>(rows: &mut [&'a [u8]], plane: &HostBytes<'a>, slots: &[Slot], spare: &'a mut Vec<u8>) {
-    if let Some(found) = dense_rows(plane, slots) {
+fn find_rows<'a>(
+    rows: &mut [&'a [u8]],
+    plane: &HostBytes<'a>,
+    locations: &[Location],
+    spare: &'a mut Vec<u8>,
+) {
+    if let Some(found) = dense_rows(plane, locations) {
         return rows.iter_mut().zip(found).for_each(|(row, found)| *row = found);
     }
     let len = plane.dim(2) * plane.dtype().size();
-    spare.resize(slots.len() * len, 0);
-    for ((row, slot), copy) in rows.iter_mut().zip(slots).zip(spare.chunks_mut(len)) {
-        plane.load_row(slot, copy);
+    spare.resize(locations.len() * len, 0);
+    for ((row, location), copy) in rows.iter_mut().zip(locations).zip(spare.chunks_mut(len)) {
+        plane.load_row(location, copy);
         *row = copy;
     }
 }

@@ -1,23 +1,27 @@
 //! The tuned CPU backend: threads, and SIMD that is chosen at run time.
 
 mod attend;
+mod floats;
 mod keys;
 mod math;
 mod panels;
 mod prefetch;
+mod reader;
 mod scratch;
 mod select;
 #[allow(unsafe_code)]
 mod simd;
 mod threads;
+mod tiles;
 mod topk;
 
 use std::fmt;
 
-use self::math::{Math, Tiled};
+use self::math::Math;
 use self::scratch::Wave;
 use self::threads::Threads;
-use super::host::{Host, Kernels, Query};
+use self::tiles::Tiled;
+use super::host::{Algorithms, Host, Query};
 use super::{Attend, Backend, Select};
 use crate::error::{Error, Result, ensure_size};
 use crate::memory::View;
@@ -105,7 +109,7 @@ struct Cpu {
     wave: Wave,
 }
 
-impl Kernels for Cpu {
+impl Algorithms for Cpu {
     fn describe(&self) -> String {
         let threads = self.threads.workers.len();
         format!("cpu ({}, {threads} thread{})", self.level, if threads == 1 { "" } else { "s" })

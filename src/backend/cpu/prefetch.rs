@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use super::keys::{Slot, Source, dense_rows};
+use super::keys::{Location, Source, dense_rows};
 use super::simd::Simd;
 
 const CACHE_LINE: usize = 64;
@@ -16,13 +16,13 @@ pub struct Upcoming(Vec<usize>);
 
 impl Upcoming {
     #[inline(always)]
-    pub fn list<S: Simd>(&mut self, simd: S, source: &Source<'_>, slots: &[Slot]) -> Lines<'_> {
+    pub fn list<S: Simd>(&mut self, simd: S, source: &Source<'_>, locations: &[Location]) -> Lines<'_> {
         let planes = match source {
             Source::Plain(left, right) => [Some(left), right.as_ref()],
             Source::Scaled { values: plane, .. } | Source::Packed { rows: plane, .. } => [Some(plane), None],
         };
         self.0.clear();
-        for rows in planes.into_iter().flatten().filter_map(|plane| dense_rows(plane, slots)) {
+        for rows in planes.into_iter().flatten().filter_map(|plane| dense_rows(plane, locations)) {
             let mut adjacent = 0..0usize;
             for row in rows {
                 let start = row.as_ptr().addr();

@@ -2,11 +2,12 @@
 
 use super::Cpu;
 use super::keys::{BLOCK, Source, Table};
-use super::math::{INDEX_EXTRA_ROWS, Math};
+use super::math::Math;
 use super::panels::{Panels, row, transpose, widen};
-use super::scratch::{Staging, Wave, Worker};
+use super::scratch::{Transit, Wave, Worker};
 use super::simd::load;
 use super::threads::Crew;
+use super::tiles::INDEX_EXTRA_ROWS;
 use crate::backend::Select;
 use crate::backend::host::{Query, grow, quantize_row};
 use crate::error::Result;
@@ -134,8 +135,8 @@ impl Indexer<'_> {
         wave.partials.grow(total)?;
         grow(&mut wave.results, queries.len() * sizes.result_bytes())?;
         for worker in crew.workers.iter_mut() {
-            worker.stream.prepare(sizes.depth)?;
-            worker.staging.values.grow(sizes.panels.full * sizes.depth)?;
+            worker.reader.prepare(sizes.depth)?;
+            worker.transit.values.grow(sizes.panels.full * sizes.depth)?;
             worker.query.grow(sizes.panels.heads)?;
             worker.best.prepare(sizes.topk)?;
         }
@@ -162,7 +163,7 @@ impl Indexer<'_> {
                     positions
                         .iter_mut()
                         .zip(0..query.visible as u32)
-                        .for_each(|(slot, x)| *slot = x.to_ne_bytes());
+                        .for_each(|(entry, x)| *entry = x.to_ne_bytes());
                     return;
                 }
                 best_scores.fill(f32::NEG_INFINITY.to_ne_bytes());
@@ -177,7 +178,7 @@ impl Indexer<'_> {
     }
 
     fn load_query(&self, worker: &mut Worker, token: usize, query: &mut [f32]) {
-        let (Sizes { panels, depth, .. }, Staging { bytes, values }) = (self.sizes, &mut worker.staging);
+        let (Sizes { panels, depth, .. }, Transit { bytes, values }) = (self.sizes, &mut worker.transit);
         let all_weights = &mut worker.query[..panels.heads];
         widen(all_weights, &self.weights, &[token], bytes);
         for (heads, panel) in panels.split(query, self.sizes.panel_rows()) {
@@ -229,9 +230,9 @@ impl Indexer<'_> {
 
     fn score(&self, worker: &mut Worker, mut task: Task<'_>) {
         let keys = task.scores.iter().map(|scores| scores.len()).max().unwrap_or(0);
-        worker.slots.clear();
-        self.table.extend(&mut worker.slots, task.row, task.start..task.start + keys);
-        worker.stream.run(self.math, &self.source, &worker.slots, |pass, _| {
+        worker.locations.clear();
+        self.table.extend(&mut worker.locations, task.row, task.start..task.start + keys);
+        worker.reader.run(self.math, &self.source, &worker.locations, |pass, _| {
             for (left, query) in task.scores.iter_mut().zip(task.panels.chunks(self.sizes.query_floats())) {
                 let scores = left.split_off_mut(..BLOCK.min(left.len())).expect("cut");
                 self.math.score(pass, query, self.sizes.panels.heads, scores);

@@ -10,11 +10,11 @@ use crate::error::{Error, Result};
 /// The multiply-adds that are worth waking a thread for.
 const WORK_PER_THREAD: usize = 1 << 20;
 
-/// A pool, and the process whose threads it has.
-type Pool = (u32, Arc<ThreadPool>);
+/// A thread pool, and the process whose threads it has.
+type OwnedThreadPool = (u32, Arc<ThreadPool>);
 
 /// Shared by backends of the same size, so that many ranks in one process do not start a set of threads each.
-static POOLS: Mutex<Vec<Pool>> = Mutex::new(Vec::new());
+static THREAD_POOLS: Mutex<Vec<OwnedThreadPool>> = Mutex::new(Vec::new());
 
 pub struct Threads {
     pub workers: Vec<Worker>,
@@ -29,15 +29,15 @@ impl Threads {
     pub fn crew(&mut self, work: usize) -> Result<Crew<'_>> {
         let count = self.workers.len();
         let wanted = (work / WORK_PER_THREAD).clamp(1, count);
-        let pool = if wanted > 1 { Some(pool(count - 1)?) } else { None };
-        Ok(Crew { workers: &mut self.workers[..wanted], pool })
+        let helpers = if wanted > 1 { Some(thread_pool(count - 1)?) } else { None };
+        Ok(Crew { workers: &mut self.workers[..wanted], helpers })
     }
 }
 
-fn pool(threads: usize) -> Result<Arc<ThreadPool>> {
+fn thread_pool(threads: usize) -> Result<Arc<ThreadPool>> {
     // A forked child inherits its parent's pools but not their threads, and would wait for them for ever.
     let process = std::process::id();
-    let mut pools = POOLS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut pools = THREAD_POOLS.lock().unwrap_or_else(PoisonError::into_inner);
     let found = pools.iter().find(|(owner, pool)| *owner == process && pool.current_num_threads() == threads);
     if let Some((_, pool)) = found {
         return Ok(pool.clone());
@@ -51,7 +51,7 @@ fn pool(threads: usize) -> Result<Arc<ThreadPool>> {
 
 pub struct Crew<'a> {
     pub workers: &'a mut [Worker],
-    pool: Option<Arc<ThreadPool>>,
+    helpers: Option<Arc<ThreadPool>>,
 }
 
 impl Crew<'_> {
@@ -67,9 +67,9 @@ impl Crew<'_> {
 
     fn each(&mut self, work: &(dyn Fn(&mut Worker) + Sync)) {
         let (own, others) = self.workers.split_first_mut().expect("at least one worker");
-        let Some(pool) = &self.pool else { return work(own) };
+        let Some(helpers) = &self.helpers else { return work(own) };
         let mut beside_others = |own: Option<&mut Worker>| {
-            pool.in_place_scope(|scope| {
+            helpers.in_place_scope(|scope| {
                 others.iter_mut().for_each(|worker| scope.spawn(|_| work(worker)));
                 if let Some(own) = own {
                     work(own);

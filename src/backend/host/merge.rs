@@ -104,10 +104,10 @@ pub(super) fn remap(scratch: &mut Scratch, local: View<'_>, positions: View<'_>,
 pub(super) fn candidates(scratch: &mut Scratch, op: &MergeCandidates<'_>) -> Result<()> {
     let (shards, topk, interleave) = (op.candidates.dim(0), op.candidates.dim(2), divisor(op.interleave));
     let (row, scores) = (grow(&mut scratch.ints, topk)?, grow(&mut scratch.floats, topk)?);
-    let pool = &mut scratch.candidates;
-    grow(pool, shards * topk)?;
+    let joined = &mut scratch.candidates;
+    grow(joined, shards * topk)?;
     for token in 0..op.candidates.dim(1) {
-        pool.clear();
+        joined.clear();
         for shard in 0..shards {
             op.candidates.load_ints(&[shard, token], row);
             op.scores.load_row(&[shard, token], bytemuck::cast_slice_mut(scores));
@@ -116,12 +116,12 @@ pub(super) fn candidates(scratch: &mut Scratch, op: &MergeCandidates<'_>) -> Res
                 let x = (run * shards as u128 + shard as u128) * u128::from(interleave) + offset;
                 let fits = x <= i32::MAX as u128;
                 ensure!(fits, "candidates", "local position {y} of shard {shard} is past int32");
-                pool.push(Candidate::new(score, x as u32));
+                joined.push(Candidate::new(score, x as u32));
             }
         }
-        keep_best(pool, topk);
+        keep_best(joined, topk);
         row.fill(-1);
-        row.iter_mut().zip(&*pool).for_each(|(entry, best)| *entry = best.position() as i32);
+        row.iter_mut().zip(&*joined).for_each(|(entry, best)| *entry = best.position() as i32);
         op.indices.store_ints(&[token], row);
     }
     Ok(())

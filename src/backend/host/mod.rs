@@ -22,7 +22,7 @@ use crate::memory::{Buffer, Device, View};
 use crate::plan::LayerConfig;
 
 /// The two operations in which host backends differ. Arguments are already checked, table entries included.
-pub(crate) trait Kernels: Send {
+pub(crate) trait Algorithms: Send {
     fn describe(&self) -> String;
 
     /// Writes the selection of each query, valid entries in ascending position. With `q_scales`, `op.q` is int8.
@@ -32,18 +32,18 @@ pub(crate) trait Kernels: Send {
 }
 
 /// A backend that runs each operation at once, in host memory.
-pub(crate) struct Host<K> {
-    kernels: K,
+pub(crate) struct Host<A> {
+    algorithms: A,
     queries: Vec<Query>,
     scratch: Scratch,
     mailbox: Mailbox,
     scored_pairs: u64,
 }
 
-impl<K: Kernels + 'static> Host<K> {
-    pub fn boxed(kernels: K) -> Box<dyn Backend> {
+impl<A: Algorithms + 'static> Host<A> {
+    pub fn boxed(algorithms: A) -> Box<dyn Backend> {
         Box::new(Self {
-            kernels,
+            algorithms,
             queries: Vec::new(),
             scratch: Scratch::default(),
             mailbox: Mailbox::default(),
@@ -52,7 +52,7 @@ impl<K: Kernels + 'static> Host<K> {
     }
 }
 
-impl<K: Kernels> Host<K> {
+impl<A: Algorithms> Host<A> {
     fn select_checked(&mut self, op: &Select<'_>, q_scales: Option<View<'_>>) -> Result<()> {
         let causal = op.visible.is_none();
         queries::resolve(&mut self.scratch, &mut self.queries, op.q.dim(0), &op.rows, causal, op.cache.keys)?;
@@ -60,11 +60,11 @@ impl<K: Kernels> Host<K> {
             queries::narrow(&mut self.queries, visible.counts)?;
         }
         self.scored_pairs += self.queries.iter().map(|query| query.visible as u64).sum::<u64>();
-        self.kernels.select(op, q_scales, &self.queries)
+        self.algorithms.select(op, q_scales, &self.queries)
     }
 }
 
-impl<K: Kernels> sealed::Sealed for Host<K> {
+impl<A: Algorithms> sealed::Sealed for Host<A> {
     fn select_quantized(&mut self, op: &Select<'_>, q_scales: View<'_>) -> Result<()> {
         op.check_quantized(q_scales, Device::Host)?;
         self.select_checked(op, Some(q_scales))
@@ -83,9 +83,9 @@ impl<K: Kernels> sealed::Sealed for Host<K> {
     }
 }
 
-impl<K: Kernels> Backend for Host<K> {
+impl<A: Algorithms> Backend for Host<A> {
     fn describe(&self) -> String {
-        self.kernels.describe()
+        self.algorithms.describe()
     }
 
     fn device(&self) -> Device {
@@ -158,7 +158,7 @@ impl<K: Kernels> Backend for Host<K> {
         op.check(Device::Host)?;
         let (MainKeys::Plain { latent: pages, .. } | MainKeys::Packed(pages)) = op.cache;
         queries::resolve(&mut self.scratch, &mut self.queries, op.q_nope.dim(0), &op.rows, op.causal, pages)?;
-        self.kernels.attend(op, &self.queries)
+        self.algorithms.attend(op, &self.queries)
     }
 
     fn merge_partials(&mut self, op: &MergePartials<'_>) -> Result<()> {
