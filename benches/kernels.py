@@ -1,6 +1,7 @@
 """Times both CPU kernels in bf16, beside the fastest of several PyTorch formulations on the same threads.
 
 Each formulation's result is compared with ours first. Times are the best wall time of several rounds.
+The indexer does most of its products in integers, so its share of the FMA peak can pass 100%.
 """
 
 import argparse

@@ -7,6 +7,7 @@ mod glue;
 mod non_finite;
 mod quantized_queries;
 mod reproducible;
+mod screening;
 mod threads;
 mod transformers;
 

@@ -79,6 +79,17 @@ impl Block {
         &self.values[offset(key, column)..]
     }
 
+    /// Each key's values, if they lie in one slab.
+    #[inline(always)]
+    pub fn narrow_keys(&mut self) -> impl Iterator<Item = &mut [f32]> {
+        let depth = self.depth;
+        self.values[..self.count * SLAB]
+            .as_chunks_mut::<SLAB>()
+            .0
+            .iter_mut()
+            .map(move |key| &mut key[..depth])
+    }
+
     pub fn fill<S: Simd>(&mut self, simd: S, source: &Source<'_>, locations: &[Location]) {
         self.count = locations.len();
         let (mut rows, mut scales) = ([&[][..]; BLOCK], [1.0; BLOCK]);

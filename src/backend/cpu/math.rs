@@ -95,7 +95,7 @@ impl<S: Simd, const R: usize> Tiled<S, R> {
         state: &mut [S::V],
         first: bool,
     ) {
-        let (block, upcoming) = (pass.block, &mut pass.upcoming);
+        let (block, upcoming) = (&*pass.block, &mut pass.upcoming);
         let dots = cast_slice_mut::<_, S::V>(&mut pass.products.0[..BLOCK * MAX_PANEL]).as_chunks_mut().0;
         self.dot::<Exact, N>(dots, panel.as_chunks().0, block, block.count, upcoming);
         let weights = &mut dots[..block.count];

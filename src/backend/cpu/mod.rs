@@ -8,6 +8,7 @@ mod panels;
 mod prefetch;
 mod reader;
 mod scratch;
+mod screen;
 mod select;
 #[allow(unsafe_code)]
 mod simd;
@@ -19,6 +20,7 @@ use std::fmt;
 
 use self::math::Math;
 use self::scratch::Wave;
+use self::screen::Screen;
 use self::threads::Threads;
 use self::tiles::Tiled;
 use super::host::{Algorithms, Host, Query};
@@ -32,7 +34,7 @@ const MAX_THREADS: usize = 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SimdLevel {
-    /// AVX-512F.
+    /// AVX-512F. The indexer also uses VNNI where the CPU has it, for the same results.
     Avx512,
     /// AVX2, with FMA and F16C.
     Avx2,
@@ -61,6 +63,18 @@ impl SimdLevel {
             #[cfg(target_arch = "aarch64")]
             Self::Neon => Box::new(Tiled::<_, 6>(simd::Neon::detect()?)),
             Self::Portable => Box::new(Tiled::<_, 4>(simd::Portable::<4>)),
+            Self::Portable16 => Box::new(Tiled::<_, 12>(simd::Portable::<16>)),
+            _ => return None,
+        })
+    }
+
+    /// The integer indexer, where the CPU multiplies 16-bit integers faster than floats.
+    fn screen(self) -> Option<Box<dyn Screen>> {
+        Some(match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => Box::new(Tiled::<_, 12>(simd::Avx512::detect()?.with_vnni()?)),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => Box::new(Tiled::<_, 6>(simd::Avx2::detect()?)),
             Self::Portable16 => Box::new(Tiled::<_, 12>(simd::Portable::<16>)),
             _ => return None,
         })
@@ -99,12 +113,22 @@ pub fn cpu(options: CpuOptions) -> Result<Box<dyn Backend>> {
     let math = level.math().ok_or_else(|| {
         Error::unsupported(format!("{level} on this CPU"), format!("use one of {:?}", SimdLevel::available()))
     })?;
-    Ok(Host::boxed(Cpu { level, math, threads: Threads::new(threads), wave: Wave::default() }))
+    Ok(Host::boxed(Cpu {
+        level,
+        math,
+        screen: level.screen(),
+        screen_pause: 0,
+        threads: Threads::new(threads),
+        wave: Wave::default(),
+    }))
 }
 
 struct Cpu {
     level: SimdLevel,
     math: Box<dyn Math>,
+    screen: Option<Box<dyn Screen>>,
+    /// The waves until screening is tried again. No result depends on it.
+    screen_pause: usize,
     threads: Threads,
     wave: Wave,
 }

@@ -60,10 +60,10 @@ impl<'a> Lines<'a> {
         self.per_step = (self.addresses.len() << 16).div_ceil(steps.max(1));
     }
 
-    /// The lines that are due in the next `steps`, but at most `most`.
+    /// The lines that are due in the next `steps`.
     #[inline(always)]
-    pub fn due(&mut self, steps: usize, most: usize) -> &'a [usize] {
-        let count = (steps * self.per_step).div_ceil(1 << 16).min(most).min(self.addresses.len());
+    pub fn due(&mut self, steps: usize) -> &'a [usize] {
+        let count = (steps * self.per_step).div_ceil(1 << 16).min(self.addresses.len());
         self.addresses.split_off(..count).unwrap_or_default()
     }
 }

@@ -31,7 +31,7 @@ impl KeyReader {
         for (index, locations) in locations.chunks(BLOCK).enumerate() {
             math.fill(&mut self.block, source, locations);
             let upcoming = math.announce(&mut self.upcoming, source, next.next().unwrap_or_default());
-            visit(&mut Pass { block: &self.block, products: &mut self.products, upcoming }, index);
+            visit(&mut Pass { block: &mut self.block, products: &mut self.products, upcoming }, index);
         }
     }
 }

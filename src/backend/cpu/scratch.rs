@@ -1,5 +1,7 @@
 //! Working memory that grows to the largest call and is then reused.
 
+use std::sync::atomic::AtomicU32;
+
 use super::floats::Floats;
 use super::keys::Location;
 use super::reader::KeyReader;
@@ -22,12 +24,19 @@ pub struct Worker {
     pub query: Floats,
     pub state: Floats,
     pub best: Best,
+    /// The keys that are being rescored.
+    pub positions: Vec<u32>,
 }
 
 /// What the threads share during a wave: as many queries as fit a fixed budget.
 #[derive(Default)]
 pub struct Wave {
     pub queries: Floats,
+    pub rounded_queries: Floats,
+    /// The most that a query's estimates can be off is its factor times the largest norm of its keys.
+    pub error_factors: Vec<f32>,
+    /// As bits, whose order is that of the norms.
+    pub key_norms: Vec<AtomicU32>,
     /// Index scores, or the partial results of attention.
     pub partials: Floats,
     pub locations: Vec<Vec<Location>>,

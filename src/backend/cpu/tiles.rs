@@ -37,7 +37,7 @@ impl Products {
 
 /// One block's pass through the arithmetic.
 pub struct Pass<'a> {
-    pub block: &'a Block,
+    pub block: &'a mut Block,
     pub products: &'a mut Products,
     pub upcoming: Lines<'a>,
 }
@@ -114,7 +114,7 @@ impl<S: Simd, const R: usize> Tiled<S, R> {
         upcoming: &mut Lines<'_>,
     ) {
         let (groups, rest) = b.as_chunks::<UNROLL>();
-        let mut lines = upcoming.due(b.len(), groups.len()).iter();
+        let mut lines = upcoming.due(b.len()).iter();
         for group in groups {
             if let Some(&line) = lines.next() {
                 self.0.prefetch(line);
@@ -125,6 +125,10 @@ impl<S: Simd, const R: usize> Tiled<S, R> {
             self.step::<A, N, ROW>(sums, &window[2 * STEP..], group[2]);
             self.step::<A, N, ROW>(sums, &window[3 * STEP..], group[3]);
             a = &a[UNROLL * STEP..];
+        }
+        // Wide vectors and few heads leave more lines than steps.
+        for &line in lines {
+            self.0.prefetch(line);
         }
         for (k, &b) in rest.iter().enumerate() {
             self.step::<A, N, ROW>(sums, &a[k * STEP..][..(R - 1) * ROW + 1], b);

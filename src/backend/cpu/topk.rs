@@ -54,12 +54,16 @@ impl Best {
     fn collect(&mut self, scores: &[f32], k: usize, mut floor: Candidate) -> usize {
         let mut count = 0;
         for (run, start) in scores.chunks(RUN).zip((0..).step_by(RUN)) {
-            // Without a branch, which would be mispredicted for most that pass.
-            for (&score, position) in run.iter().zip(start..) {
-                let candidate = Candidate::new(score, position);
-                self.kept[count] = candidate;
-                count += usize::from(candidate >= floor);
-            }
+            let lowest = floor.score();
+            each_unless(
+                run,
+                |score| score < lowest,
+                |place| {
+                    let candidate = Candidate::new(run[place], start + place as u32);
+                    self.kept[count] = candidate;
+                    count += usize::from(candidate >= floor);
+                },
+            );
             if count > 2 * k {
                 (floor, count) = (self.cut(count, k), k);
             }
@@ -81,6 +85,26 @@ impl Best {
             kept += usize::from(candidate >= floor);
         }
         floor
+    }
+}
+
+/// Visits the places of the scores that are not ruled out, in order. It is fast when most are.
+#[inline]
+pub fn each_unless(scores: &[f32], ruled_out: impl Fn(f32) -> bool, mut visit: impl FnMut(usize)) {
+    // Multiplying by this gathers the lowest bit of each of eight bytes in the highest byte.
+    const GATHER: u64 = 0x0102_0408_1020_4080;
+    for (group, start) in scores.chunks(64).zip((0..).step_by(64)) {
+        // Flags first and a mask from them, because compilers vectorise that.
+        let mut flags = [0; 64];
+        flags.iter_mut().zip(group).for_each(|(flag, &score)| *flag = u8::from(!ruled_out(score)));
+        let mut mask = 0;
+        for (i, &eight) in flags.as_chunks().0.iter().enumerate() {
+            mask |= u64::from_le_bytes(eight).wrapping_mul(GATHER) >> 56 << (8 * i);
+        }
+        while mask != 0 {
+            visit(start + mask.trailing_zeros() as usize);
+            mask &= mask - 1;
+        }
     }
 }
 

@@ -68,6 +68,16 @@ pub trait Simd: Copy + Send + Sync + 'static {
     }
 }
 
+/// Products of 16-bit integers, two in a lane. The vectors keep their type and only carry the bits.
+pub trait Pairs: Simd {
+    /// The low 16 bits of each lane of `low`, under those of `high`.
+    fn pair(self, low: Self::V, high: Self::V) -> Self::V;
+    /// Adds both products of each lane's pairs to its 32-bit `sum`, wrapping round.
+    fn mul_add_pairs(self, a: Self::V, b: Self::V, sum: Self::V) -> Self::V;
+    /// Converts 32-bit integers.
+    fn to_floats(self, a: Self::V) -> Self::V;
+}
+
 /// The first bytes of `bytes`, as a register.
 #[inline(always)]
 pub fn load<T: bytemuck::Pod>(bytes: &[u8]) -> T {

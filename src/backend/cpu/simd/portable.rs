@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::{Simd, load};
+use super::{Pairs, Simd, load};
 use crate::memory::DType;
 
 #[derive(Clone, Copy)]
@@ -84,5 +84,27 @@ impl<const LANES: usize> Simd for Portable<LANES> {
     #[inline]
     fn widen_i8(self, bytes: &[u8]) -> Self::V {
         Self::widen(DType::I8, bytes)
+    }
+}
+
+impl<const LANES: usize> Pairs for Portable<LANES> {
+    #[inline]
+    fn pair(self, low: Self::V, high: Self::V) -> Self::V {
+        from_fn(|i| f32::from_bits(low[i].to_bits() & 0xffff | high[i].to_bits() << 16))
+    }
+
+    #[inline]
+    fn mul_add_pairs(self, a: Self::V, b: Self::V, sum: Self::V) -> Self::V {
+        let low = |lane: f32| i32::from(lane.to_bits() as i16);
+        let high = |lane: f32| lane.to_bits() as i32 >> 16;
+        from_fn(|i| {
+            let products = (low(a[i]) * low(b[i])).wrapping_add(high(a[i]) * high(b[i]));
+            f32::from_bits(sum[i].to_bits().wrapping_add_signed(products))
+        })
+    }
+
+    #[inline]
+    fn to_floats(self, a: Self::V) -> Self::V {
+        a.map(|lane| lane.to_bits() as i32 as f32)
     }
 }

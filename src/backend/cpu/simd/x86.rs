@@ -1,8 +1,9 @@
 //! AVX2 and AVX-512.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{Simd, intrinsics, load};
+use super::{Pairs, Simd, intrinsics, load};
 
 #[inline(always)]
 pub fn transpose_tile(tile: [[f32; 4]; 4]) -> [[f32; 4]; 4] {
@@ -64,16 +65,52 @@ impl Simd for Avx2 {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Avx512(Avx2);
+/// In assembly, because the compiler reorders the sums of integer intrinsics until a tile's registers spill.
+/// It would do the same to a block marked `pure`.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn mul_add_pairs_in_order(a: __m256, b: __m256, mut sum: __m256) -> __m256 {
+    // SAFETY: both instructions belong to AVX2, and touch only these registers.
+    unsafe {
+        asm!(
+            "vpmaddwd {products}, {a}, {b}",
+            "vpaddd {sum}, {sum}, {products}",
+            a = in(ymm_reg) a,
+            b = in(ymm_reg) b,
+            sum = inout(ymm_reg) sum,
+            products = out(ymm_reg) _,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
 
-impl Avx512 {
-    pub fn detect() -> Option<Self> {
-        Avx2::detect().filter(|_| is_x86_feature_detected!("avx512f")).map(Self)
+impl Pairs for Avx2 {
+    intrinsics! {
+        fn pair(low: __m256, high: __m256) -> __m256 {
+            let high = _mm256_slli_epi32::<16>(_mm256_castps_si256(high));
+            _mm256_castsi256_ps(_mm256_blend_epi16::<0b1010_1010>(_mm256_castps_si256(low), high))
+        }
+        fn mul_add_pairs(a: __m256, b: __m256, sum: __m256) -> __m256 { mul_add_pairs_in_order(a, b, sum) }
+        fn to_floats(a: __m256) -> __m256 { _mm256_cvtepi32_ps(_mm256_castps_si256(a)) }
     }
 }
 
-impl Simd for Avx512 {
+/// AVX-512F, and its instructions for neural networks if `VNNI`.
+#[derive(Clone, Copy)]
+pub struct Avx512<const VNNI: bool>(Avx2);
+
+impl Avx512<false> {
+    pub fn detect() -> Option<Self> {
+        Avx2::detect().filter(|_| is_x86_feature_detected!("avx512f")).map(Self)
+    }
+
+    pub fn with_vnni(self) -> Option<Avx512<true>> {
+        is_x86_feature_detected!("avx512vnni").then_some(Avx512(self.0))
+    }
+}
+
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type V = __m512;
 
     #[inline(always)]
@@ -82,8 +119,12 @@ impl Simd for Avx512 {
         fn with_avx512<T>(work: impl FnOnce() -> T) -> T {
             work()
         }
-        // SAFETY: `self` proves that the CPU has this feature.
-        unsafe { with_avx512(work) }
+        #[target_feature(enable = "avx512f,avx512vnni")]
+        fn with_vnni<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: `self` proves that the CPU has these features.
+        unsafe { if VNNI { with_vnni(work) } else { with_avx512(work) } }
     }
 
     intrinsics! {
@@ -116,5 +157,19 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn prefetch(self, address: usize) {
         self.0.prefetch(address);
+    }
+}
+
+impl Pairs for Avx512<true> {
+    intrinsics! {
+        fn pair(low: __m512, high: __m512) -> __m512 {
+            let low = _mm512_and_si512(_mm512_castps_si512(low), _mm512_set1_epi32(0xffff));
+            _mm512_castsi512_ps(_mm512_or_si512(low, _mm512_slli_epi32::<16>(_mm512_castps_si512(high))))
+        }
+        fn mul_add_pairs(a: __m512, b: __m512, sum: __m512) -> __m512 {
+            let sum = _mm512_castps_si512(sum);
+            _mm512_castsi512_ps(_mm512_dpwssd_epi32(sum, _mm512_castps_si512(a), _mm512_castps_si512(b)))
+        }
+        fn to_floats(a: __m512) -> __m512 { _mm512_cvtepi32_ps(_mm512_castps_si512(a)) }
     }
 }
