@@ -37,23 +37,14 @@ pub(super) fn read_text(path: &Path) -> Result<String> {
         "is over the limit of {} MiB",
         MAX_TEXT_BYTES >> 20
     );
-    decode(bytes).ok_or_else(|| Error::invalid(origin, "is not UTF-8 or UTF-16 text"))
-}
-
-/// UTF-8, or the UTF-16 that PowerShell writes, without its byte-order mark.
-fn decode(bytes: Vec<u8>) -> Option<String> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = bytes.as_chunks();
-        let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();
-        text.ok().filter(|_| odd.is_empty())
-    };
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes).ok()?,
-    };
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(
+        !malformed && !text.contains('\0'),
+        origin,
+        "is not UTF-8 text, nor UTF-16 with a byte-order mark"
+    );
     // Files joined with `cat` keep a mark at the start of each part.
-    Some(text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n"))
+    Ok(text.replace("\n\u{feff}", "\n"))
 }
 
 /// One JSON object of an input.
@@ -108,10 +99,6 @@ impl Object {
     /// Where it starts, for messages.
     pub fn place(&self) -> String {
         format!("{}, line {}", self.origin, self.line)
-    }
-
-    pub fn text(&self) -> &str {
-        &self.text
     }
 
     pub fn has_key(&self, key: &str) -> bool {

@@ -125,7 +125,7 @@ pub(super) fn model(name_or_path: &Path) -> anyhow::Result<Model> {
         );
     }
     let path = if name_or_path.is_dir() { &name_or_path.join("config.json") } else { name_or_path };
-    Model::from_config_json(json::read_object(path)?.text()).with_context(|| json::origin(path))
+    Model::from_config_json(&json::read_text(path)?).with_context(|| json::origin(path))
 }
 
 /// Parses a token count, in which `k` stands for 1024 and `m` for 1024 k.

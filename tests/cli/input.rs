@@ -26,7 +26,7 @@ fn ordinary_ways_to_save_a_file_read_the_same() {
         ("pretty", pretty.clone().into_bytes()),
         ("byte-order mark and CRLF", windows.clone().into_bytes()),
         ("UTF-16LE", windows.encode_utf16().flat_map(u16::to_le_bytes).collect()),
-        ("UTF-16BE without a mark", pretty.encode_utf16().flat_map(u16::to_be_bytes).collect()),
+        ("UTF-16BE", windows.encode_utf16().flat_map(u16::to_be_bytes).collect()),
         ("whole numbers with a point", with("/requests/1/block_ids", json!([5.0, 2.0])).into_bytes()),
     ] {
         assert_eq!(plan(bytes).json(), expected, "{form}");
@@ -81,6 +81,7 @@ fn what_is_not_a_batch_is_refused() {
     plan(format!("{line}\n42")).assert_refused(&["line 2", "object"]);
     plan("{\"requests\":".repeat(10_000) + "0" + &"}".repeat(10_000)).assert_refused(&["recursion"]);
     plan([0x80, 0x81]).assert_refused(&["UTF-8"]);
+    plan(Vec::from_iter(line.encode_utf16().flat_map(u16::to_le_bytes))).assert_refused(&["byte-order mark"]);
     run("plan no-such-file.json").assert_refused(&["no-such-file.json"]);
     run("plan tests").assert_refused(&["tests", "cannot be read"]);
 }

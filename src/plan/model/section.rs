@@ -1,0 +1,73 @@
+//! One JSON object of a `config.json`, whose values stay unread until they are wanted.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use crate::error::{Error, Result};
+
+pub(super) struct Section<'a> {
+    /// The keys that lead here, each followed by a dot.
+    prefix: String,
+    text: &'a str,
+    pub entries: BTreeMap<String, &'a RawValue>,
+}
+
+impl<'a> Section<'a> {
+    pub fn root(text: &'a str) -> Result<Self> {
+        let entries = serde_json::from_str(text)
+            .map_err(|error| Error::invalid("config.json", format_args!("is not a JSON object: {error}")))?;
+        Ok(Self { prefix: String::new(), text, entries })
+    }
+
+    /// The object under `key`, unless that is absent or null.
+    pub fn child(&self, key: &str) -> Result<Option<Self>> {
+        let value = self.entries.get(key).map(|value| value.get());
+        let Some(text) = value.filter(|&text| text != "null") else { return Ok(None) };
+        let entries =
+            serde_json::from_str(text).map_err(|_| Error::invalid(self.path(key), "must be an object"))?;
+        Ok(Some(Self { prefix: self.path(key) + ".", text, entries }))
+    }
+
+    /// What messages call a key.
+    pub fn path(&self, key: &str) -> String {
+        format!("{}{key}", self.prefix)
+    }
+
+    /// Reads the keys that `T` has, and skips the others.
+    pub fn parse<T: Deserialize<'a>>(&self) -> Result<T> {
+        let mut json = serde_json::Deserializer::from_str(self.text);
+        serde_path_to_error::deserialize(&mut json).map_err(|error| {
+            let is_whole_object = error.path().iter().len() == 0;
+            let field =
+                if is_whole_object { "config.json".into() } else { self.path(&error.path().to_string()) };
+            // serde_json appends a position, which counts from this object's start.
+            let message = error.inner().to_string();
+            Error::invalid(field, message.rsplit_once(" at line ").map_or(&*message, |(reason, _)| reason))
+        })
+    }
+}
+
+/// Python writes `Infinity` and `NaN`, which JSON lacks. Each becomes a number that can be skipped but not read.
+pub(super) fn replace_non_finite(text: &str) -> String {
+    let mut json = String::with_capacity(text.len());
+    let mut rest = text;
+    while let Some(first) = rest.chars().next() {
+        if let Some(after) = rest.strip_prefix("Infinity").or(rest.strip_prefix("NaN")) {
+            json.push_str("1e999");
+            rest = after;
+            continue;
+        }
+        let kept = if first == '"' { string_len(rest).unwrap_or(rest.len()) } else { first.len_utf8() };
+        json.push_str(&rest[..kept]);
+        rest = &rest[kept..];
+    }
+    json
+}
+
+/// The length of the JSON string that starts `text`, with its quotes.
+fn string_len(text: &str) -> Option<usize> {
+    let string = <&RawValue>::deserialize(&mut serde_json::Deserializer::from_str(text));
+    string.ok().map(|string| string.get().len())
+}
