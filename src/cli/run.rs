@@ -7,28 +7,35 @@ use anyhow::Context;
 
 use super::options::{LayerArgs, describe_shape};
 use super::serve::check::{Check, Pair, Tolerance};
-use super::serve::request_file::{Answers, RequestFile};
-use super::serve::{self, Outcome, OutputFiles, Request, ServeArgs};
+use super::serve::request_file::{Answers, MetadataArgs, RequestFile, in_type};
+use super::serve::{self, BackendArgs, Outcome, OutputFiles, Request, ScheduleArgs, ServeArgs};
+use crate::cluster::Tokens;
 use crate::error::{Result, ensure};
 use crate::memory::{DType, Tensor};
 use crate::plan::LayerConfig;
+use crate::topology::Topology;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// One request a file, with the tensors q_nope, q_rope, kv_latent, k_rope, index_q, index_k and
-    /// index_weights, and the metadata scale and topk
+    /// index_weights, and perhaps the answers out and topk
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
+    #[command(flatten)]
+    metadata: MetadataArgs,
     #[command(flatten)]
     serve: ServeArgs,
 }
 
-pub(super) fn run(Args { files: paths, serve: args }: Args, out: &mut dyn Write) -> anyhow::Result<()> {
+pub(super) fn run(
+    Args { files: paths, metadata, serve: args }: Args,
+    out: &mut dyn Write,
+) -> anyhow::Result<()> {
     let topology = args.topology.topology()?;
     let name = |index: usize| paths[index].display().to_string();
     let mut files: Vec<RequestFile> = Vec::new();
     for (index, path) in paths.iter().enumerate() {
-        let file = RequestFile::open(path).with_context(|| name(index))?;
+        let file = RequestFile::open(path, metadata).with_context(|| name(index))?;
         check_fit(&file, files.first().unwrap_or(&file), &name(0), args.layer.dtype)
             .with_context(|| name(index))?;
         files.push(file);
@@ -37,20 +44,22 @@ pub(super) fn run(Args { files: paths, serve: args }: Args, out: &mut dyn Write)
     let layer = LayerArgs { dtype: args.layer.dtype.or(Some(files[0].dtype)), ..args.layer };
     let config = layer.config(topology, files[0].shape, args.schedule.limits(&sizes)?)?;
 
-    let (mut requests, mut answers) = (Vec::new(), Vec::new());
+    let mut requests = Vec::new();
+    let mut expectations = Vec::new();
     for (index, file) in files.into_iter().enumerate() {
-        let (tokens, expected) = file.load(config.dtype).with_context(|| name(index))?;
-        requests.push(Request { history: None, tokens });
-        answers.push(expected);
+        let (inputs, answers) = file.load().with_context(|| name(index))?;
+        expectations.push(Expectation::new(&config, &inputs, answers));
+        requests.push(Request { history: None, tokens: in_type(inputs, config.dtype)? });
     }
     let mut cluster = args.backend.start(config, requests.iter().map(Request::len))?;
     let outputs = OutputFiles::prepare(args.out_dir.as_deref(), &paths, &paths)?;
     let served = serve::serve(&mut cluster, &config, &requests, &args.schedule)?;
+    drop(cluster);
     outputs.write(&config, &served)?;
 
     let mut outcomes = Vec::new();
-    for (index, (answers, results)) in answers.iter().zip(&served.results).enumerate() {
-        let check = compare(&config, results, answers);
+    for (index, (expected, results)) in expectations.into_iter().zip(&served.results).enumerate() {
+        let check = expected.compare(results, &config, &args.schedule)?;
         outcomes.push(Outcome { name: name(index), cached_tokens: 0, tokens: requests[index].len(), check });
     }
     serve::report(&config, &served, &outcomes, args.json, out)
@@ -77,14 +86,61 @@ fn check_fit(file: &RequestFile, first: &RequestFile, first_name: &str, dtype: O
     Ok(())
 }
 
-fn compare(config: &LayerConfig, [out, topk]: &[Tensor; 2], answers: &Answers) -> Option<Check> {
-    answers.out.as_ref().or(answers.topk.as_ref())?;
-    let stored_as = answers.out.as_ref().map_or(DType::F32, Tensor::dtype);
-    let mut check = Check::new(Tolerance::new(config, &answers.input_types, stored_as));
-    for token in 0..out.shape()[0] {
-        let pair = |got, expected| Pair { got: (got, token), expected: (expected, token) };
-        let topk = answers.topk.as_ref().map(|expected| pair(topk, expected));
-        check.token(token, topk, answers.out.as_ref().map(|expected| pair(out, expected)));
+/// What the results of one request are compared with.
+struct Expectation {
+    answers: Answers,
+    tolerance: Tolerance,
+    /// The inputs as the file has them, kept if only they can tell which keys its `out` was computed from.
+    unrounded: Option<Tokens>,
+}
+
+impl Expectation {
+    fn new(config: &LayerConfig, inputs: &Tokens, answers: Answers) -> Self {
+        let stored_as = answers.out.as_ref().map_or(DType::F32, Tensor::dtype);
+        let tolerance = Tolerance::new(config, &answers.input_types, stored_as);
+        let keys_unknown = answers.out.is_some() && answers.topk.is_none() && tolerance.allows_other_keys();
+        Self { answers, tolerance, unrounded: keys_unknown.then(|| inputs.clone()) }
     }
-    Some(check)
+
+    /// None if the file has no answers.
+    fn compare(
+        self,
+        [out, topk]: &[Tensor; 2],
+        config: &LayerConfig,
+        schedule: &ScheduleArgs,
+    ) -> anyhow::Result<Option<Check>> {
+        let Self { answers, tolerance, unrounded } = self;
+        if answers.out.is_none() && answers.topk.is_none() {
+            return Ok(None);
+        }
+        let exact = unrounded.map(|inputs| serve_exactly(inputs, config, schedule)).transpose()?;
+        let exact_out = exact.as_ref().map(|[out, _]| out);
+        let expected_topk = answers.topk.as_ref().or(exact.as_ref().map(|[_, topk]| topk));
+
+        let mut check = Check::new(tolerance);
+        for token in 0..out.shape()[0] {
+            let pair = |got: Option<_>, expected: Option<_>| {
+                Some(Pair { got: (got?, token), expected: (expected?, token) })
+            };
+            check.token_with_fallback(
+                token,
+                pair(Some(topk), expected_topk),
+                pair(Some(out), answers.out.as_ref()),
+                pair(exact_out, answers.out.as_ref()),
+            );
+        }
+        Ok(Some(check))
+    }
+}
+
+/// `out` and `topk` from one CPU rank, in f32 with unquantised caches.
+fn serve_exactly(
+    inputs: Tokens,
+    config: &LayerConfig,
+    schedule: &ScheduleArgs,
+) -> anyhow::Result<[Tensor; 2]> {
+    let exact = LayerConfig::new(Topology::new(1, 1, 1)?, config.shape, DType::F32, config.limits);
+    let request = Request { history: None, tokens: in_type(inputs, DType::F32)? };
+    let mut cluster = BackendArgs::cpu().start(exact, [request.len()])?;
+    Ok(serve::serve(&mut cluster, &exact, &[request], schedule)?.results.remove(0))
 }

@@ -11,6 +11,7 @@ use tempfile::tempdir;
 use crate::program::{run, run_with_input};
 
 const SMALL: &str = "tests/data/attention/dsv32_small.safetensors";
+const SCALE: &str = "0.15811388300841897";
 
 /// A safetensors file to edit: each tensor's type, shape and bytes.
 struct Tensors(BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>);
@@ -46,12 +47,15 @@ impl Tensors {
     }
 
     fn save(&self, folder: &Path, name: &str) -> String {
-        let metadata =
-            [("scale", "0.15811388300841897"), ("topk", "48")].map(|(k, v)| (k.to_owned(), v.to_owned()));
+        self.save_with_metadata(folder, name, &[("scale", SCALE), ("topk", "48")])
+    }
+
+    fn save_with_metadata(&self, folder: &Path, name: &str, metadata: &[(&str, &str)]) -> String {
+        let metadata = metadata.iter().map(|&(key, value)| (key.to_owned(), value.to_owned())).collect();
         let views = self.0.iter().map(|(name, (dtype, shape, bytes))| {
             (name, TensorView::new(*dtype, shape.clone(), bytes).unwrap())
         });
-        safetensors::serialize_to_file(views, Some(metadata.into()), &folder.join(name)).unwrap();
+        safetensors::serialize_to_file(views, Some(metadata), &folder.join(name)).unwrap();
         folder.join(name).display().to_string()
     }
 }
@@ -184,6 +188,7 @@ fn truncated_or_mismatched_tensors_are_named() {
         (good().edit("index_q", |_, shape, _| *shape = vec![8, 512]), ["index_q", "axes"]),
         (good().edit("k_rope", |dtype, _, _| *dtype = Dtype::F16), ["k_rope", "--dtype"]),
         (good().edit("index_k", |dtype, _, _| *dtype = Dtype::I16), ["index_k", "I16"]),
+        (good().edit("q_nope", |_, shape, _| *shape = vec![2, 4, 8, 32]), ["q_nope", "a file of its own"]),
         (Tensors::prefix(0), ["q_nope", "got 0"]),
     ] {
         run(&format!("run {}", file.save(folder.path(), "a"))).assert_refused(&words);
@@ -211,4 +216,86 @@ fn outputs_replace_neither_an_input_nor_each_other() {
     run(&format!("run {file} --out-dir {file}")).assert_refused(&["--out-dir"]);
     assert_eq!(std::fs::read(&file).unwrap(), before);
     assert_eq!(folder.path().join("new").read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn files_as_torch_users_save_them_give_the_clean_files_result() {
+    let folder = tempdir().unwrap();
+    let check = |file: &Tensors| {
+        let path = file.save(folder.path(), "a");
+        run(&format!("run {path} --dtype f32 --json")).json()["requests"][0]["check"].take()
+    };
+    let kv_head = |file: Tensors| {
+        let names = ["topk", "kv_latent", "k_rope", "index_k"];
+        names.into_iter().fold(file, |file, name| file.edit(name, |_, shape, _| shape.insert(1, 1)))
+    };
+    let batched = |mut file: Tensors| {
+        file.0.values_mut().for_each(|(_, shape, _)| shape.insert(0, 1));
+        file
+    };
+    let wide = |file: Tensors| {
+        let file = file.edit("out", |dtype, _, bytes| {
+            let values = bytemuck::pod_collect_to_vec::<u8, f32>(bytes);
+            *dtype = Dtype::F64;
+            *bytes = values.into_iter().flat_map(|value| f64::from(value).to_le_bytes()).collect();
+        });
+        file.edit("topk", |dtype, _, bytes| {
+            let keys = bytemuck::pod_collect_to_vec::<u8, i32>(bytes);
+            *dtype = Dtype::I64;
+            *bytes = keys.into_iter().flat_map(|key| i64::from(key).to_le_bytes()).collect();
+        })
+    };
+    for tokens in [1, 70] {
+        let clean = || Tensors::prefix(tokens);
+        let expected = check(&clean());
+        assert_eq!(expected["same_topk"], tokens);
+        for file in [kv_head(clean()), batched(clean()), wide(clean()), wide(batched(kv_head(clean())))] {
+            assert_eq!(check(&file), expected);
+        }
+    }
+}
+
+#[test]
+fn options_take_the_place_of_metadata() {
+    let folder = tempdir().unwrap();
+    let bare = Tensors::prefix(70).save_with_metadata(folder.path(), "bare", &[("format", "pt")]);
+    run(&format!("run {bare} --scale {SCALE}")).assert_refused(&["metadata topk", "pass --topk"]);
+    run(&format!("run {bare} --topk 48")).assert_refused(&["metadata scale", "pass --scale"]);
+    run(&format!("run {bare} --topk 32 --scale {SCALE}"))
+        .assert_refused(&["topk", "48 here but 32 in --topk"]);
+    run(&format!("run {bare} --topk 48 --scale -1")).assert_refused(&["scale", "positive"]);
+    let report = run(&format!("run {bare} --topk 48 --scale {SCALE} --json")).json();
+    assert_eq!(report["requests"][0]["check"]["same_topk"], 70);
+
+    let wrong =
+        Tensors::prefix(70).save_with_metadata(folder.path(), "wrong", &[("scale", "1"), ("topk", "48")]);
+    assert_eq!(run(&format!("run {wrong}")).status, 1);
+    let corrected = run(&format!("run {wrong} --topk 48 --scale {SCALE}"));
+    assert_eq!((corrected.status, corrected.stderr.lines().count()), (0, 1), "{}", corrected.stderr);
+    assert!(corrected.stderr.contains("replaces the metadata's `1`"), "{}", corrected.stderr);
+}
+
+#[test]
+fn out_without_topk_passes_under_int8_and_every_wrong_token_is_still_found() {
+    const TOKENS: usize = 300;
+    let folder = tempdir().unwrap();
+    let options = "--index-cache int8 --tp 2 --dcp 2 --block-size 16 --json";
+    let check = |file: Tensors| {
+        let finished = run(&format!("run {} {options}", file.save(folder.path(), "a")));
+        serde_json::from_str::<serde_json::Value>(&finished.stdout).unwrap()["requests"][0]["check"].take()
+    };
+    let same_topk = check(Tensors::prefix(TOKENS))["same_topk"].take();
+    assert!(same_topk.as_u64().unwrap() < TOKENS as u64, "int8 must select other keys somewhere");
+
+    let out_alone = || Tensors::prefix(TOKENS).without(&["topk"]);
+    let right = check(out_alone());
+    assert_eq!((&right["passed"], &right["same_topk"]), (&json!(true), &same_topk), "{right}");
+
+    // Each token has 8 heads of 32 values, and the first value of head 5 is made wrong.
+    let wrong = check(out_alone().edit("out", |_, _, bytes| {
+        let values = bytes.as_chunks_mut().0;
+        values.chunks_mut(8 * 32).for_each(|token| token[5 * 32] = 9f32.to_le_bytes());
+    }));
+    assert_eq!(wrong["failed_tokens"], TOKENS);
+    assert!(wrong["first_failure"].as_str().unwrap().starts_with("token 0: `out` of head 5 "), "{wrong}");
 }

@@ -37,6 +37,11 @@ impl Tolerance {
         let min_overlap = if rounds_inputs || config.index_cache == CacheFormat::Int8 { 0.85 } else { 1.0 };
         Self { max_error, min_overlap }
     }
+
+    /// Whether a right run may select other keys than the answer's, and so give another output.
+    pub fn allows_other_keys(&self) -> bool {
+        self.min_overlap < 1.0
+    }
 }
 
 /// A token's result, and what it should be.
@@ -101,30 +106,41 @@ impl Check {
     }
 
     pub fn token(&mut self, position: usize, topk: Option<Pair<'_>>, out: Option<Pair<'_>>) {
+        self.token_with_fallback(position, topk, out, None);
+    }
+
+    /// Other keys give another output. So where the selections differ, `fallback` is compared in place of `out`.
+    pub fn token_with_fallback(
+        &mut self,
+        position: usize,
+        topk: Option<Pair<'_>>,
+        out: Option<Pair<'_>>,
+        fallback: Option<Pair<'_>>,
+    ) {
         self.tokens += 1;
-        let fault = match topk.map(|topk| overlap(&topk)) {
-            Some(overlap) if overlap < 1.0 => {
-                self.same_topk.get_or_insert(0);
-                // Other keys give another output, so that is not compared.
-                (overlap < self.tolerance.min_overlap)
-                    .then(|| format!("`topk` has only {:.1}% of its keys in common", overlap * 100.0))
-            }
-            same => {
-                self.same_topk = same.map(|_| self.same_topk.unwrap_or(0) + 1);
-                out.and_then(|out| self.output_fault(&out))
-            }
+        let common = topk.as_ref().map_or(1.0, overlap);
+        if topk.is_some() {
+            *self.same_topk.get_or_insert(0) += usize::from(common == 1.0);
+        }
+        let fault = if common < self.tolerance.min_overlap {
+            Some(format!("`topk` has only {:.1}% of its keys in common", common * 100.0))
+        } else {
+            let compared = if common == 1.0 { out } else { fallback };
+            compared.and_then(|out| self.output_fault(&out))
         };
         if let Some(fault) = fault {
-            (self.passed, self.failed_tokens) = (false, self.failed_tokens + 1);
+            self.passed = false;
+            self.failed_tokens += 1;
             self.first_failure.get_or_insert_with(|| format!("token {position}: {fault}"));
         }
     }
 
     fn output_fault(&mut self, out: &Pair<'_>) -> Option<String> {
-        let error = relative_error(out);
+        let (error, head) = worst_error(out);
         self.max_error = Some(self.max_error.unwrap_or(0.0).max(error));
-        (error > self.tolerance.max_error)
-            .then(|| format!("`out` is off by {:.3}% of its largest value", error * 100.0))
+        (error > self.tolerance.max_error).then(|| {
+            format!("`out` of head {head} is off by {:.3}% of the token's largest value", error * 100.0)
+        })
     }
 }
 
@@ -139,8 +155,8 @@ fn overlap(topk: &Pair<'_>) -> f32 {
     got.iter().filter(|key| expected.binary_search(key).is_ok()).count() as f32 / size as f32
 }
 
-/// Infinite where only one side is NaN.
-fn relative_error(out: &Pair<'_>) -> f32 {
+/// The largest error as a share of the largest expected value, and its head. Infinite where only one side is NaN.
+fn worst_error(out: &Pair<'_>) -> (f32, usize) {
     let [got, expected] = out.values();
     let largest =
         expected.iter().filter(|x| x.is_finite()).fold(f32::MIN_POSITIVE, |max, x| max.max(x.abs()));
@@ -149,7 +165,10 @@ fn relative_error(out: &Pair<'_>) -> f32 {
         error if error.is_nan() => f32::INFINITY,
         error => error,
     };
-    got.iter().zip(&expected).map(error).fold(0.0, f32::max) / largest
+    let errors = got.iter().zip(&expected).map(error).enumerate();
+    let (place, worst) = errors.max_by(|(_, a), (_, b)| a.total_cmp(b)).unwrap_or_default();
+    let latent_dim = out.got.0.shape()[2];
+    (worst / largest, place / latent_dim)
 }
 
 impl fmt::Display for Check {

@@ -68,6 +68,10 @@ impl BackendArgs {
         Self { kind: BackendKind::Reference, threads: None, devices: None }
     }
 
+    pub fn cpu() -> Self {
+        Self { kind: BackendKind::Cpu, ..Self::reference() }
+    }
+
     /// Starts all ranks of one layer, with caches for requests of these lengths.
     pub fn start(&self, config: LayerConfig, lengths: impl IntoIterator<Item = usize>) -> Result<Cluster> {
         let topology = config.topology;

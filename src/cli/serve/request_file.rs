@@ -22,9 +22,22 @@ const INPUTS: [(&str, &[&str]); 7] = [
 const ANSWERS: [(&str, &[&str]); 2] =
     [("out", &["tokens", "heads", "latent width"]), ("topk", &["tokens", "top-k"])];
 
+/// What a file's metadata would say. `safetensors.torch.save_file` writes none unless it is asked to.
+#[derive(clap::Args, Clone, Copy)]
+pub(in crate::cli) struct MetadataArgs {
+    /// The factor on attention logits [default: each file's metadata `scale`]
+    #[arg(long, value_name = "FACTOR")]
+    scale: Option<f64>,
+    /// The keys that each query selects [default: each file's metadata `topk`]
+    #[arg(long, value_name = "K")]
+    topk: Option<usize>,
+}
+
 /// A request whose header has been checked.
 pub(in crate::cli) struct RequestFile {
     file: TensorFile,
+    /// The shape of each tensor that is used, without the spare axes of size 1.
+    shapes: BTreeMap<&'static str, Vec<usize>>,
     pub tokens: usize,
     pub shape: AttentionShape,
     /// The type of `q_nope`.
@@ -40,44 +53,38 @@ pub(in crate::cli) struct Answers {
 }
 
 impl RequestFile {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path, given: MetadataArgs) -> Result<Self> {
         let file = TensorFile::open(path)?;
-        let topk = number(&file, "topk")?;
-        ensure!(
-            topk >= 1.0 && topk.fract() == 0.0,
-            "metadata topk",
-            "must be a whole number from 1, got {topk}"
-        );
+        let topk = setting(&file, path, "topk", given.topk.map(|topk| topk as f64))?;
+        let topk_source = if given.topk.is_some() { "--topk" } else { "metadata topk" };
+        ensure!(topk >= 1.0 && topk.fract() == 0.0, topk_source, "must be a whole number from 1, got {topk}");
         let has_rope = file.shape("q_rope").or(file.shape("k_rope")).is_some();
 
         // Each axis takes its size from the first tensor that has it.
-        let mut sizes = BTreeMap::from([("top-k", (topk as usize, "the metadata"))]);
+        let mut sizes = BTreeMap::from([("top-k", (topk as usize, topk_source))]);
+        let mut shapes = BTreeMap::new();
         for (name, axes) in INPUTS.into_iter().chain(ANSWERS) {
-            let Some(shape) = file.shape(name) else {
+            let Some(stored) = file.shape(name) else {
                 let optional = ANSWERS.iter().any(|&(answer, _)| answer == name)
                     || (name.ends_with("rope") && !has_rope);
                 ensure!(optional, name, "is missing; the file has the tensors {:?}", file.names());
                 continue;
             };
-            ensure!(
-                shape.len() == axes.len(),
-                name,
-                "must have the axes [{}], got {shape:?}",
-                axes.join(", ")
-            );
-            for (&axis, &size) in axes.iter().zip(shape) {
+            let shape = without_spare_axes(name, stored, axes)?;
+            for (&axis, &size) in axes.iter().zip(&shape) {
                 let (known, source) = *sizes.entry(axis).or_insert((size, name));
                 ensure!(
                     size == known,
                     name,
-                    "has shape {shape:?}: {axis} is {size} here but {known} in {source}"
+                    "has shape {stored:?}: {axis} is {size} here but {known} in {source}"
                 );
             }
             let (dtype, indices) = (file.dtype(name)?, name == "topk");
-            let expected = if indices { "int32 or int64" } else { "bf16, f16 or f32" };
+            let expected = if indices { "int32 or int64" } else { "of a float type" };
             ensure!(dtype.is_float() != indices, name, "must be {expected}, got {dtype}");
+            shapes.insert(name, shape);
         }
-        for name in file.names().iter().filter(|name| !known_names().contains(&name.as_str())) {
+        for name in file.names().iter().filter(|name| !shapes.contains_key(name.as_str())) {
             log::warn!("{}: the tensor `{name}` is not used", path.display());
         }
         let size = |axis| sizes.get(axis).map_or(0, |&(size, _)| size);
@@ -88,11 +95,11 @@ impl RequestFile {
             index_heads: size("indexer heads"),
             index_dim: size("indexer width"),
             topk: size("top-k"),
-            scale: number(&file, "scale")? as f32,
+            scale: setting(&file, path, "scale", given.scale)? as f32,
         };
         shape.check()?;
         ensure_size("the tokens of q_nope", size("tokens"), MAX_POSITIONS)?;
-        Ok(Self { tokens: size("tokens"), shape, dtype: file.dtype("q_nope")?, file })
+        Ok(Self { tokens: size("tokens"), shape, dtype: file.dtype("q_nope")?, file, shapes })
     }
 
     /// The inputs that the file holds, with their types.
@@ -100,14 +107,14 @@ impl RequestFile {
         INPUTS.into_iter().filter_map(|(name, _)| Some((name, self.file.dtype(name).ok()?)))
     }
 
-    /// The inputs in `dtype`, and the answers.
-    pub fn load(self, dtype: DType) -> Result<(Tokens, Answers)> {
+    /// The inputs, each in its own type, and the answers.
+    pub fn load(self) -> Result<(Tokens, Answers)> {
         let input_types = self.input_types().map(|(_, dtype)| dtype).collect();
-        let mut tensors = self.file.load(&known_names())?;
+        let mut tensors = self.file.load(&self.shapes)?;
         let mut input = |name: &str| match tensors.remove(name) {
-            Some(tensor) => convert(tensor, dtype),
-            None if name == "q_rope" => Tensor::zeros(dtype, &[self.tokens, self.shape.heads, 0]),
-            None => Tensor::zeros(dtype, &[self.tokens, 0]),
+            Some(tensor) => Ok(tensor),
+            None if name == "q_rope" => Tensor::zeros(self.dtype, &[self.tokens, self.shape.heads, 0]),
+            None => Tensor::zeros(self.dtype, &[self.tokens, 0]),
         };
         let tokens = Tokens {
             q_nope: input("q_nope")?,
@@ -124,14 +131,56 @@ impl RequestFile {
     }
 }
 
-fn known_names() -> Vec<&'static str> {
-    INPUTS.into_iter().chain(ANSWERS).map(|(name, _)| name).collect()
+/// Drops a leading batch axis of size 1, and the single KV head that the vendor's operators put after the tokens.
+fn without_spare_axes(name: &str, stored: &[usize], axes: &[&str]) -> Result<Vec<usize>> {
+    let mut shape = stored.to_vec();
+    while shape.len() > axes.len()
+        && let Some(spare) = shape[..2].iter().position(|&size| size == 1)
+    {
+        shape.remove(spare);
+    }
+    let remedy =
+        if shape.len() > axes.len() { "; save each request of a batch in a file of its own" } else { "" };
+    ensure!(
+        shape.len() == axes.len(),
+        name,
+        "must have the axes [{}], got {stored:?}{remedy}",
+        axes.join(", ")
+    );
+    Ok(shape)
 }
 
-fn number(file: &TensorFile, key: &str) -> Result<f64> {
+/// The value of the option `--KEY`, or else that of the metadata `KEY`.
+fn setting(file: &TensorFile, path: &Path, key: &str, option: Option<f64>) -> Result<f64> {
     let field = format!("metadata {key}");
-    let text = file.metadata(key).ok_or_else(|| Error::invalid(&field, "is missing"))?;
-    text.trim().parse().map_err(|_| Error::invalid(&field, format_args!("must be a number, got `{text}`")))
+    let Some(text) = file.metadata(key) else {
+        return option.ok_or_else(|| Error::invalid(field, format_args!("is missing; pass --{key}")));
+    };
+    let stored = text.trim().parse::<f64>().ok();
+    if let Some(given) = option
+        && stored.is_none_or(|stored| stored as f32 != given as f32)
+    {
+        log::warn!("{}: --{key} {given} replaces the metadata's `{text}`", path.display());
+    }
+    option.or(stored).ok_or_else(|| Error::invalid(field, format_args!("must be a number, got `{text}`")))
+}
+
+/// The same inputs, all in `dtype`.
+pub(in crate::cli) fn in_type(tokens: Tokens, dtype: DType) -> Result<Tokens> {
+    let convert = |tensor| convert(tensor, dtype);
+    let indexer = match tokens.indexer {
+        Some(IndexerTokens { q, key, weights }) => {
+            Some(IndexerTokens { q: convert(q)?, key: convert(key)?, weights: convert(weights)? })
+        }
+        None => None,
+    };
+    Ok(Tokens {
+        q_nope: convert(tokens.q_nope)?,
+        q_rope: convert(tokens.q_rope)?,
+        kv_latent: convert(tokens.kv_latent)?,
+        k_rope: convert(tokens.k_rope)?,
+        indexer,
+    })
 }
 
 /// Converts in pieces, so that no f32 copy of the whole tensor is needed.

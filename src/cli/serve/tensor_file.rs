@@ -63,13 +63,18 @@ impl TensorFile {
         self.header.info(name).map(|info| &info.shape[..])
     }
 
-    /// The type that [`load`](Self::load) gives a tensor. int64, which `torch.topk` returns, becomes int32.
+    /// The type that [`load`](Self::load) gives a tensor. int64, which `torch.topk` returns, becomes int32, and
+    /// float64 becomes float32.
     pub fn dtype(&self, name: &str) -> Result<DType> {
         let stored = self.header.info(name).ok_or_else(|| Error::invalid(name, "is missing"))?.dtype;
-        let narrowed = if stored == Dtype::I64 { Dtype::I32 } else { stored };
+        let narrowed = match stored {
+            Dtype::I64 => Dtype::I32,
+            Dtype::F64 => Dtype::F32,
+            other => other,
+        };
         let known = TYPES.iter().find(|&&(known, _)| known == narrowed).map(|&(_, dtype)| dtype);
         known.ok_or_else(|| {
-            Error::invalid(name, format_args!("has type {stored}; expected BF16, F16, F32 or I32"))
+            Error::invalid(name, format_args!("has type {stored}; expected BF16, F16, F32, F64, I32 or I64"))
         })
     }
 
@@ -77,23 +82,23 @@ impl TensorFile {
         self.header.metadata().as_ref()?.get(key).map(String::as_str)
     }
 
-    /// Reads the tensors named in `wanted`, straight into their final memory.
-    pub fn load(mut self, wanted: &[&str]) -> Result<BTreeMap<String, Tensor>> {
+    /// Reads the tensors named in `wanted`, straight into their final memory. Each takes the shape given there.
+    pub fn load(mut self, wanted: &BTreeMap<&str, Vec<usize>>) -> Result<BTreeMap<String, Tensor>> {
         let mut tensors = BTreeMap::new();
         for name in self.names() {
             let Some(info) = self.header.info(&name) else { continue };
             let stored_bytes = info.data_offsets.1 - info.data_offsets.0;
-            if !wanted.contains(&name.as_str()) {
+            let Some(shape) = wanted.get(name.as_str()) else {
                 std::io::copy(&mut (&self.file).take(stored_bytes as u64), &mut std::io::sink())
                     .map_err(|error| Error::invalid(&name, error))?;
                 continue;
-            }
+            };
             let too_large = |cause| Error::invalid(&name, format_args!("is too large: {cause}"));
-            let mut tensor = Tensor::zeros(self.dtype(&name)?, &info.shape).map_err(too_large)?;
-            if info.dtype == Dtype::I64 {
-                read_narrowed(&mut self.file, tensor.bytes_mut(), &name)?;
-            } else {
-                read(&mut self.file, tensor.bytes_mut(), &name)?;
+            let mut tensor = Tensor::zeros(self.dtype(&name)?, shape).map_err(too_large)?;
+            match info.dtype {
+                Dtype::I64 => read_narrowed(&mut self.file, tensor.bytes_mut(), &name, int32)?,
+                Dtype::F64 => read_narrowed(&mut self.file, tensor.bytes_mut(), &name, float32)?,
+                _ => read(&mut self.file, tensor.bytes_mut(), &name)?,
             }
             tensors.insert(name, tensor);
         }
@@ -108,13 +113,30 @@ fn read(file: &mut File, bytes: &mut [u8], part: &str) -> Result<()> {
     })
 }
 
-fn read_narrowed(file: &mut File, int32: &mut [u8], name: &str) -> Result<()> {
+/// Turns an element of 8 bytes into one of 4, or says why it does not fit.
+type Narrowing = fn([u8; 8]) -> Result<[u8; 4], String>;
+
+fn int32(wide: [u8; 8]) -> Result<[u8; 4], String> {
+    let value = i64::from_le_bytes(wide);
+    i32::try_from(value).map(i32::to_ne_bytes).map_err(|_| format!("holds {value}, which is past int32"))
+}
+
+fn float32(wide: [u8; 8]) -> Result<[u8; 4], String> {
+    let value = f64::from_le_bytes(wide);
+    let overflows = value.is_finite() && (value as f32).is_infinite();
+    if overflows {
+        Err(format!("holds {value:e}, which is past float32"))
+    } else {
+        Ok((value as f32).to_ne_bytes())
+    }
+}
+
+fn read_narrowed(file: &mut File, target: &mut [u8], name: &str, narrow: Narrowing) -> Result<()> {
     let mut wide = [[0; 8]; 1024];
-    for narrow in int32.as_chunks_mut().0.chunks_mut(wide.len()) {
-        read(file, wide[..narrow.len()].as_flattened_mut(), name)?;
-        for (narrow, value) in narrow.iter_mut().zip(wide.map(i64::from_le_bytes)) {
-            let past_int32 = |_| Error::invalid(name, format_args!("holds {value}, which is past int32"));
-            *narrow = i32::try_from(value).map_err(past_int32)?.to_ne_bytes();
+    for piece in target.as_chunks_mut().0.chunks_mut(wide.len()) {
+        read(file, wide[..piece.len()].as_flattened_mut(), name)?;
+        for (element, value) in piece.iter_mut().zip(wide) {
+            *element = narrow(value).map_err(|reason| Error::invalid(name, reason))?;
         }
     }
     Ok(())
