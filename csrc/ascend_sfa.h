@@ -101,6 +101,9 @@
 // Ranks of a pipeline stage that hold the same indexer shard.
 #define SFA_AXIS_INDEXER_QUERY_SPLIT 7
 
+// As `indexer_shards`: as many as `dcp`. Rust, Python and the program write that as 0, which here means 1.
+#define SFA_INDEXER_SHARDS_DCP 4294967295
+
 // The outcome of a call. Later versions may add failures.
 enum SfaStatus
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
@@ -205,8 +208,8 @@ typedef struct SfaCollective {
     const struct SfaShare *shares;
 } SfaCollective;
 
-// Collectives that the host program carries. One is under way at a time. Callbacks run on the thread of the
-// layer's call, return 0 for success, must not call that layer, and must bound their own waits.
+// Collectives that the host program carries. Callbacks run on the thread of the layer's call,
+// return 0 for success, must not call that layer, and must bound their own waits.
 typedef struct SfaCommCallbacks {
     size_t struct_size;
     void *context;
@@ -216,6 +219,9 @@ typedef struct SfaCommCallbacks {
     int32_t (*wait)(void *context, const struct SfaCollective *collective);
     // Hears that this rank has failed and will not join the others. May be null.
     void (*abort)(void *context, const char *cause);
+    // How many collectives may be started and not yet waited for; 1 by default. Waits come in the order of the
+    // starts. The collectives must run one after another in that order, even those of different groups.
+    size_t max_in_flight;
 } SfaCommCallbacks;
 
 // A borrowed tensor in the backend's memory. With 0 axes it is absent.
@@ -490,7 +496,7 @@ typedef struct SfaTopologySizes {
     size_t block_size;
     // How many consecutive positions stay on one shard; `block_size` by default.
     size_t interleave;
-    // How many ranks share one indexer cache: a divisor of `dcp`.
+    // How many ranks share one indexer cache: a divisor of `dcp`, or `SFA_INDEXER_SHARDS_DCP`.
     size_t indexer_shards;
 } SfaTopologySizes;
 
@@ -630,7 +636,7 @@ void *sfa_buffer_data(const struct SfaBuffer *buffer);
 // Queues a copy from the host into the backend's memory. `source` is free again on return.
 SfaStatus sfa_layer_upload(struct SfaLayer *layer, void *target, const void *source, size_t bytes);
 
-// Waits for queued work, then copies from the backend's memory to the host.
+// Waits for queued work, then copies from the backend's memory to the host. A failure leaves `target` alone.
 SfaStatus sfa_layer_download(struct SfaLayer *layer, void *target, const void *source, size_t bytes);
 
 // Builds the metadata of the planned step. Its lists are valid until the next such call on this planner.
@@ -642,6 +648,10 @@ SfaStatus sfa_model_named(const char *name, struct SfaModel **out);
 
 // A model from the text of its `config.json`.
 SfaStatus sfa_model_from_json(const char *json, struct SfaModel **out);
+
+// What its `config.json` has that may mean another attention than the layer's, a line each; "" for nothing and
+// for null. Show it to the user. The text lasts as long as the handle.
+const char *sfa_model_warnings(const struct SfaModel *model);
 
 void sfa_model_destroy(struct SfaModel *model);
 

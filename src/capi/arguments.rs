@@ -89,9 +89,8 @@ pub unsafe fn text<'a>(name: &str, text: *const c_char) -> Result<&'a str> {
 /// # Safety
 /// All zeros must be a value of the type.
 pub unsafe trait Growing: Sized {
-    /// The size in the first version. Fix it at that number when fields are added, and put them past it: an older
-    /// caller's trailing padding may hold anything.
-    const FIRST_SIZE: usize = size_of::<Self>();
+    /// The size in the first version that had the struct.
+    const FIRST_SIZE: usize;
 
     /// The caller's `struct_size`.
     ///
@@ -146,12 +145,37 @@ pub unsafe trait Growing: Sized {
     }
 }
 
+/// The size of each struct when it was first released. These numbers never change.
+///
+/// A new field must start at or past that size, because an older caller's trailing padding may hold anything.
+pub const fn first_size(name: &str) -> usize {
+    match name.as_bytes() {
+        b"SfaAscendOptions" => 40,
+        b"SfaBatch" => 64,
+        b"SfaCache" => 328,
+        b"SfaCommCallbacks" => 40,
+        b"SfaCoordinates" => 56,
+        b"SfaLayerConfig" => 72,
+        b"SfaLimits" => 48,
+        b"SfaMetadata" => 400,
+        b"SfaPrefix" => 104,
+        b"SfaShape" => 64,
+        b"SfaTensors" => 728,
+        b"SfaTopologySizes" => 72,
+        b"SfaUsage" => 32,
+        _ => panic!("list the new struct's size in `first_size`"),
+    }
+}
+
 /// Implements [`Growing`] for structs of numbers, raw pointers and optional function pointers.
 macro_rules! growing {
     ($($name:ident),+) => {$(
         const _: () = assert!(std::mem::offset_of!($name, struct_size) == 0);
+        const _: () = assert!(size_of::<$name>() >= <$name as $crate::capi::arguments::Growing>::FIRST_SIZE);
         // SAFETY: zero is a value of each of those kinds of field.
-        unsafe impl $crate::capi::arguments::Growing for $name {}
+        unsafe impl $crate::capi::arguments::Growing for $name {
+            const FIRST_SIZE: usize = $crate::capi::arguments::first_size(stringify!($name));
+        }
     )+};
 }
 pub(super) use growing;

@@ -56,8 +56,8 @@ pub struct SfaCollective {
     pub shares: *const SfaShare,
 }
 
-/// Collectives that the host program carries. One is under way at a time. Callbacks run on the thread of the
-/// layer's call, return 0 for success, must not call that layer, and must bound their own waits.
+/// Collectives that the host program carries. Callbacks run on the thread of the layer's call,
+/// return 0 for success, must not call that layer, and must bound their own waits.
 #[repr(C)]
 pub struct SfaCommCallbacks {
     pub struct_size: usize,
@@ -68,6 +68,9 @@ pub struct SfaCommCallbacks {
     pub wait: Option<unsafe extern "C" fn(context: *mut c_void, collective: *const SfaCollective) -> i32>,
     /// Hears that this rank has failed and will not join the others. May be null.
     pub abort: Option<unsafe extern "C" fn(context: *mut c_void, cause: *const c_char)>,
+    /// How many collectives may be started and not yet waited for; 1 by default. Waits come in the order of the
+    /// starts. The collectives must run one after another in that order, even those of different groups.
+    pub max_in_flight: usize,
 }
 
 growing!(SfaCommCallbacks);
@@ -134,6 +137,10 @@ impl HostCommunicator {
 }
 
 impl Communicator for HostCommunicator {
+    fn max_in_flight(&self) -> usize {
+        self.callbacks.max_in_flight.max(1)
+    }
+
     fn start(&mut self, collective: &Collective<'_>) -> Result<()> {
         self.call("start", self.callbacks.start, collective).map(|()| self.traffic.count(collective))
     }

@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use super::arguments::{Growing, array, create, growing, required, unknown};
 use super::layer::SfaLayer;
 use super::{SfaStatus, destroy, guard};
-use crate::error::{Error, Result, ensure, ensure_size};
+use crate::error::{Error, Result, ensure, ensure_size, reserve};
 use crate::layer::Cache;
 use crate::memory::{Buffer, DType, Device, View};
 use crate::plan::Plane;
@@ -185,7 +185,7 @@ pub unsafe extern "C" fn sfa_layer_upload(
     })
 }
 
-/// Waits for queued work, then copies from the backend's memory to the host.
+/// Waits for queued work, then copies from the backend's memory to the host. A failure leaves `target` alone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sfa_layer_download(
     layer: Option<&mut SfaLayer>,
@@ -201,11 +201,12 @@ pub unsafe extern "C" fn sfa_layer_download(
             return Ok(());
         }
         ensure!(!target.is_null(), "target", "is null");
-        // SAFETY: the module's contract. The bytes are initialised before they become a slice.
-        let target = unsafe {
-            target.write_bytes(0, bytes);
-            std::slice::from_raw_parts_mut(target.cast(), bytes)
-        };
-        backend.download(target, source)
+        // The target may be uninitialised, so it cannot be a slice, and a failure must leave it as it was.
+        let mut copy = reserve(bytes, "a download")?;
+        copy.resize(bytes, 0);
+        backend.download(&mut copy, source)?;
+        // SAFETY: the module's contract.
+        unsafe { target.cast::<u8>().copy_from_nonoverlapping(copy.as_ptr(), bytes) };
+        Ok(())
     })
 }

@@ -1,14 +1,17 @@
 //! Layer shapes, given by hand or read from a model's configuration.
 
-use std::ffi::c_char;
+use std::ffi::{CString, c_char};
 use std::mem::MaybeUninit;
 
 use super::arguments::{Growing, create, growing, required, text, write_array};
-use super::{SfaStatus, destroy, guard};
+use super::{SfaStatus, c_string, destroy, guard};
 use crate::plan::{AttentionShape, Model};
 
 /// A model's attention layers.
-pub struct SfaModel(Model);
+pub struct SfaModel {
+    model: Model,
+    warnings: CString,
+}
 
 /// The sizes of one attention layer, before any split. There are no defaults.
 #[repr(C)]
@@ -45,8 +48,13 @@ pub unsafe extern "C" fn sfa_model_named(
     name: *const c_char,
     out: Option<&mut MaybeUninit<*mut SfaModel>>,
 ) -> SfaStatus {
-    // SAFETY: the module's contract.
-    guard(|| create(out, || Model::named(unsafe { text("name", name) }?).map(SfaModel)))
+    guard(|| {
+        create(out, || {
+            // SAFETY: the module's contract.
+            let model = Model::named(unsafe { text("name", name) }?)?;
+            Ok(SfaModel { model, warnings: CString::default() })
+        })
+    })
 }
 
 /// A model from the text of its `config.json`.
@@ -55,8 +63,20 @@ pub unsafe extern "C" fn sfa_model_from_json(
     json: *const c_char,
     out: Option<&mut MaybeUninit<*mut SfaModel>>,
 ) -> SfaStatus {
-    // SAFETY: the module's contract.
-    guard(|| create(out, || Model::from_config_json(unsafe { text("json", json) }?).map(SfaModel)))
+    guard(|| {
+        create(out, || {
+            // SAFETY: the module's contract.
+            let (model, warnings) = Model::with_warnings(unsafe { text("json", json) }?)?;
+            Ok(SfaModel { model, warnings: c_string(warnings.join("\n")) })
+        })
+    })
+}
+
+/// What its `config.json` has that may mean another attention than the layer's, a line each; "" for nothing and
+/// for null. Show it to the user. The text lasts as long as the handle.
+#[unsafe(no_mangle)]
+pub extern "C" fn sfa_model_warnings(model: Option<&SfaModel>) -> *const c_char {
+    model.map_or(c"".as_ptr(), |model| model.warnings.as_ptr())
 }
 
 #[unsafe(no_mangle)]
@@ -68,7 +88,7 @@ pub extern "C" fn sfa_model_destroy(model: Option<Box<SfaModel>>) {
 pub unsafe extern "C" fn sfa_model_shape(model: Option<&SfaModel>, out: *mut SfaShape) -> SfaStatus {
     guard(|| {
         let AttentionShape { heads, latent_dim, rope_dim, index_heads, index_dim, topk, scale } =
-            required("model", model)?.0.shape;
+            required("model", model)?.model.shape;
         let shape =
             SfaShape { struct_size: 0, heads, latent_dim, rope_dim, index_heads, index_dim, topk, scale };
         // SAFETY: the module's contract.
@@ -85,7 +105,7 @@ pub unsafe extern "C" fn sfa_model_indexer_layers(
     count: Option<&mut MaybeUninit<usize>>,
 ) -> SfaStatus {
     guard(|| {
-        let layers = required("model", model)?.0.indexer_layers.iter().copied();
+        let layers = required("model", model)?.model.indexer_layers.iter().copied();
         // SAFETY: the module's contract.
         unsafe { write_array(layers, out, capacity, count) }
     })

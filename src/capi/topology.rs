@@ -23,6 +23,9 @@ pub const SFA_AXIS_INDEXER_SHARD: u32 = 6;
 /// Ranks of a pipeline stage that hold the same indexer shard.
 pub const SFA_AXIS_INDEXER_QUERY_SPLIT: u32 = 7;
 
+/// As `indexer_shards`: as many as `dcp`. Rust, Python and the program write that as 0, which here means 1.
+pub const SFA_INDEXER_SHARDS_DCP: usize = 0xffff_ffff;
+
 const AXES: [Axis; 8] = [
     Axis::Tp,
     Axis::Pcp,
@@ -64,7 +67,7 @@ pub struct SfaTopologySizes {
     pub block_size: usize,
     /// How many consecutive positions stay on one shard; `block_size` by default.
     pub interleave: usize,
-    /// How many ranks share one indexer cache: a divisor of `dcp`.
+    /// How many ranks share one indexer cache: a divisor of `dcp`, or `SFA_INDEXER_SHARDS_DCP`.
     pub indexer_shards: usize,
 }
 
@@ -93,10 +96,14 @@ pub unsafe extern "C" fn sfa_topology_create(
             // SAFETY: the module's contract.
             let sizes = unsafe { SfaTopologySizes::read("sizes", sizes) }?;
             let block_size = given(sizes.block_size).unwrap_or(128);
+            let indexer_shards = match sizes.indexer_shards {
+                SFA_INDEXER_SHARDS_DCP => sizes.dcp,
+                shards => shards,
+            };
             Topology::new(sizes.tp.max(1), sizes.pcp.max(1), sizes.dcp.max(1))?
                 .with_replicas(sizes.pp.max(1), sizes.dp.max(1))?
                 .with_blocks(block_size, given(sizes.interleave).unwrap_or(block_size))?
-                .with_indexer_shards(sizes.indexer_shards.max(1))
+                .with_indexer_shards(indexer_shards.max(1))
                 .map(SfaTopology)
         })
     })

@@ -1,4 +1,5 @@
 // The calls that need no second rank: their answers, and their refusals of null and wrong arguments.
+#include <utility>
 #include <vector>
 
 #include "expect.h"
@@ -68,6 +69,15 @@ void topologies()
     sizes.dcp = 2;
     REFUSED(sfa_topology_create(&sizes, &none), "dcp");
     sfa_topology_destroy(topology);
+
+    sizes.tp = 4;
+    for (const auto &[shards, members] : {std::pair<size_t, size_t>{0, 1}, {SFA_INDEXER_SHARDS_DCP, 2}}) {
+        sizes.indexer_shards = shards;
+        OK(sfa_topology_create(&sizes, &topology));
+        OK(sfa_topology_group(topology, SFA_AXIS_INDEXER_SHARD, 0, nullptr, 0, &count));
+        EXPECT(count == members);
+        sfa_topology_destroy(topology);
+    }
 }
 
 void models()
@@ -81,7 +91,7 @@ void models()
 
     OK(sfa_model_from_json(R"({"model_type": "deepseek_v32", "num_hidden_layers": 3, "num_attention_heads": 8,
         "kv_lora_rank": 32, "qk_nope_head_dim": 12, "qk_rope_head_dim": 4, "index_n_heads": 2,
-        "index_head_dim": 16, "index_topk": 5})",
+        "index_head_dim": 16, "index_topk": 5, "index_new_idea": 1})",
                            &model));
     OK(sfa_model_shape(model, &shape));
     EXPECT(shape.index_heads == 2 && shape.index_dim == 16 && shape.scale == 0.25f);
@@ -89,6 +99,7 @@ void models()
     size_t count;
     OK(sfa_model_indexer_layers(model, layers, 3, &count));
     EXPECT(count == 3 && layers[0] && layers[2]);
+    EXPECT(std::strstr(sfa_model_warnings(model), "index_new_idea: is unknown"));
     sfa_model_destroy(model);
     REFUSED(sfa_model_named("gpt", &model), "gpt");
     REFUSED(sfa_model_from_json("\xff", &model), "json");
@@ -217,6 +228,9 @@ void layers()
     REFUSED(sfa_layer_stage(layer, 6, &tensors, &cache), "stage: 6");
     REFUSED(sfa_layer_upload(layer, memory, nullptr, 4), "source: is null");
     REFUSED(sfa_layer_download(layer, nullptr, memory, 4), "target: is null");
+    memory[7][0] = 3;
+    OK(sfa_layer_download(layer, memory[7], memory[7], 4));
+    EXPECT(memory[7][0] == 3);
     SfaBuffer *buffer;
     FAILS(sfa_buffer_create(layer, SIZE_MAX, &buffer), SFA_STATUS_OUT_OF_MEMORY, "bytes");
     FAILS(sfa_layer_forward(layer, &tensors, &cache), SFA_STATUS_COLLECTIVE, "callback returned 42");

@@ -174,7 +174,7 @@ struct Rank {
         } else {
             OK(words.count("reference") ? sfa_backend_reference(&backend) : sfa_backend_cpu(1, &backend));
         }
-        const SfaCommCallbacks callbacks{sizeof callbacks, this, start, wait, nullptr};
+        const SfaCommCallbacks callbacks{sizeof callbacks, this, start, wait, nullptr, 2};
         if (words.count("callbacks")) OK(sfa_comm_callbacks(&callbacks, &comm));
 
         const SfaShape shape{sizeof shape, 2 * kHeads, kLatent, rope_dim,
