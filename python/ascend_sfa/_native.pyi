@@ -221,7 +221,7 @@ class Planner:
 
 @final
 class Metadata:
-    """Arrays over `words`, the planner's one buffer, which its next `metadata()` overwrites."""
+    """Read-only arrays over `words`, the planner's one buffer, which its next `metadata()` overwrites."""
 
     @property
     def words(self) -> _Words: ...
@@ -347,6 +347,9 @@ class Layer:
         reuse_remap: bool = False,
     ) -> _Tensor:
         """`remap`, `attend` and `merge` in one call. Needs `cache.main` only."""
+
+    def abort(self, cause: object = None) -> None:
+        """Tells the other ranks, where the communicator can, that this one has failed."""
 
     @property
     def backend(self) -> str: ...

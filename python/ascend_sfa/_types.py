@@ -59,9 +59,13 @@ class Cache(NamedTuple):
 
 
 class Communicator(Protocol):
-    """Collectives on flat int8 slices of a workspace. One is under way at a time, until `wait`.
+    """Collectives on flat int8 slices of a workspace. Each is under way until a `wait` ends it.
 
     `axis` is one of `Topology.collective_axes()`. No call may block without a time-out.
+
+    Two more members are optional. `max_in_flight`, by default 1, is how many collectives may be under way.
+    They must run one after another in the order of their starts, even on different axes.
+    `abort(cause)` hears, with a text, that this rank has failed and will not join the others.
     """
 
     topology: "Topology"
@@ -87,4 +91,4 @@ class Communicator(Protocol):
         """Starts to exchange one `(start, end)` range a member. Send ranges may overlap or be empty."""
 
     def wait(self) -> None:
-        """Orders later work after the collective that was started."""
+        """Orders later work after the oldest collective that is under way."""

@@ -1,7 +1,10 @@
 """`torch.distributed` as a layer's communicator: gloo on the CPU, HCCL on an NPU."""
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -17,6 +20,17 @@ _Ranges = Sequence[tuple[int, int]]
 _LONGEST_TIMEOUT = 7 * 24 * 3600
 
 
+@dataclass
+class _Collective:
+    group: Any
+    launch: Callable[..., Any]
+    """Holds the tensors, which must stay alive until the wait."""
+    deliveries: Sequence[tuple[Any, Any]]
+    """Pairs of a target and the share of a temporary that is copied to it after the wait."""
+    work: Any = None
+    """torch's handle, once launched."""
+
+
 class TorchCommunicator:
     """Runs a layer's collectives on process groups.
 
@@ -29,6 +43,8 @@ class TorchCommunicator:
     `timeout` bounds each collective, in seconds. On an NPU the host does not wait for a collective, so there
     it applies only to the groups created here, and a given group keeps its own.
     """
+
+    max_in_flight = 8
 
     def __init__(
         self,
@@ -45,9 +61,8 @@ class TorchCommunicator:
         self.topology = topology
         self.rank: int = dist.get_rank() if rank is None else rank
         self._timeout = timedelta(seconds=timeout)
-        self._pending: Any = None
+        self._under_way: deque[_Collective] = deque()
         self._blocks_host = True
-        self._deliveries: list[tuple[Any, Any]] = []
 
         given = {self._members_of(axis, group): group for axis, group in (groups or {}).items()}
         self._groups: dict[str, Any] = {}
@@ -83,10 +98,10 @@ class TorchCommunicator:
             return torch.zeros(size, dtype=torch.int8, device=device)
 
     def all_gather(self, axis: str, recv: Any, send: Any) -> None:
-        self._pending = dist.all_gather_into_tensor(recv, send, group=self._groups[axis], async_op=True)
+        self._start(axis, partial(dist.all_gather_into_tensor, recv, send))
 
     def all_to_all(self, axis: str, recv: Any, send: Any) -> None:
-        self._pending = dist.all_to_all_single(recv, send, group=self._groups[axis], async_op=True)
+        self._start(axis, partial(dist.all_to_all_single, recv, send))
 
     def exchange(self, axis: str, recv: Any, send: Any, recv_ranges: _Ranges, send_ranges: _Ranges) -> None:
         # torch takes shares that lie end to end. Any others go through a temporary.
@@ -96,23 +111,43 @@ class TorchCommunicator:
         if source is None:
             source = torch.cat([send[start:end] for start, end in send_ranges])
         target = _adjacent(recv, recv_ranges)
-        self._deliveries = []
+        deliveries = []
         if target is None:
             target = recv.new_empty(sum(recv_sizes))
             shares = zip(recv_ranges, target.split(recv_sizes), strict=True)
-            self._deliveries = [(recv[start:end], share) for (start, end), share in shares if end > start]
-        self._pending = dist.all_to_all_single(
-            target, source, recv_sizes, send_sizes, group=self._groups[axis], async_op=True
-        )
+            deliveries = [(recv[start:end], share) for (start, end), share in shares if end > start]
+        self._start(axis, partial(dist.all_to_all_single, target, source, recv_sizes, send_sizes), deliveries)
 
     def wait(self) -> None:
-        pending, deliveries = self._pending, self._deliveries
-        self._pending, self._deliveries = None, []
+        oldest = self._under_way.popleft()
         # With a time-out a device collective would block the host, which a captured graph forbids.
-        if not (pending.wait(self._timeout) if self._blocks_host else pending.wait()):
+        if not (oldest.work.wait(self._timeout) if self._blocks_host else oldest.work.wait()):
             raise TimeoutError("the collective was aborted")
-        for target, share in deliveries:
+        self._launch_due()
+        for target, share in oldest.deliveries:
             target.copy_(share)
+
+    def abort(self, cause: str) -> None:
+        """Forgets what is under way. torch cannot tell the peers, so they raise at their time-out."""
+        self._under_way.clear()
+
+    def _start(
+        self, axis: str, launch: Callable[..., Any], deliveries: Sequence[tuple[Any, Any]] = ()
+    ) -> None:
+        self._under_way.append(_Collective(self._groups[axis], launch, deliveries))
+        self._launch_due()
+
+    def _launch_due(self) -> None:
+        """Launches the oldest collective, and those that directly follow it on the same group.
+
+        Each group has its own stream, and HCCL's AIV mode cannot run two groups at once. So a collective of
+        another group is held back until the earlier ones have been waited for.
+        """
+        for collective in self._under_way:
+            if collective.group is not self._under_way[0].group:
+                break
+            if collective.work is None:
+                collective.work = collective.launch(group=collective.group, async_op=True)
 
 
 def _adjacent(tensor: Any, ranges: _Ranges) -> Any:

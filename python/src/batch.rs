@@ -2,13 +2,15 @@
 
 use ascend_sfa::plan::{self, GraphShape, MAX_STEP_REQUESTS, MAX_TABLE_WORDS, Request};
 use ascend_sfa::{Error, Result};
+use numpy::PyArray1;
 use numpy::ndarray::{ArrayView1, Ix1, Ix2};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
 use crate::convert::{optional_size, size};
-use crate::error::{invalid, raise, require};
+use crate::error::{OrRaise, raise, require};
 use crate::integers::{sizes, with_integers};
+use crate::pickle::{Constructor, Recipe};
 
 /// One step's requests, with an entry for each in every list. It keeps a copy of what it is given.
 ///
@@ -35,6 +37,10 @@ struct Blocks {
 }
 
 impl Blocks {
+    fn of(&self, request: usize) -> &[i32] {
+        &self.ids[self.bounds[request]..self.bounds[request + 1]]
+    }
+
     fn read(&mut self, table: &Bound<'_, PyAny>, requests: usize) -> PyResult<()> {
         if table.is_instance_of::<PyList>() || table.is_instance_of::<PyTuple>() {
             return (0..requests).try_for_each(|request| {
@@ -85,7 +91,7 @@ impl Blocks {
 
 fn graph_shape(value: &Bound<'_, PyAny>) -> PyResult<GraphShape> {
     let [requests, tokens, context] =
-        value.extract().map_err(|_| invalid("graph", "expected a GraphShape"))?;
+        value.extract().or_raise(value.py(), |_| Error::invalid("graph", "expected a GraphShape"))?;
     Ok(GraphShape {
         requests: size("graph.requests", requests)?,
         tokens: size("graph.tokens", tokens)?,
@@ -144,6 +150,21 @@ impl Batch {
     fn __len__(&self) -> usize {
         self.num_computed.len()
     }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> Recipe<'py> {
+        // Each request keeps only its own blocks, so `num_blocks` and `table_rows` have done their work.
+        let row = |request| PyArray1::from_slice(py, self.blocks.of(request));
+        let rows: Vec<_> = (0..self.__len__()).map(row).collect();
+        Constructor::of::<Self>(py)
+            .with("num_computed", &self.num_computed)?
+            .with("num_scheduled", &self.num_scheduled)?
+            .with("prompt_len", &self.prompt_len)?
+            .with("block_table", rows)?
+            .with("padding", &self.padding)?
+            .with("graph", self.graph.map(|graph| (graph.requests, graph.tokens, graph.context)))?
+            .with("padded_tokens", self.padded_tokens)?
+            .recipe()
+    }
 }
 
 impl Batch {
@@ -153,8 +174,7 @@ impl Batch {
             if self.padding.as_ref().is_some_and(|padding| padding[i] != 0) {
                 return Request::padding(self.num_scheduled[i]);
             }
-            let ids = &self.blocks.ids[self.blocks.bounds[i]..self.blocks.bounds[i + 1]];
-            Request::new(self.num_computed[i], self.num_scheduled[i], self.prompt_len[i], ids)
+            Request::new(self.num_computed[i], self.num_scheduled[i], self.prompt_len[i], self.blocks.of(i))
         };
         let requests: Vec<_> = (0..self.num_computed.len()).map(request).collect();
         let mut batch = plan::Batch::new(&requests);

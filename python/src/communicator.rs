@@ -1,5 +1,6 @@
 //! Communicators: one that the host program supplies as a Python object, and the in-process one.
 
+use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
@@ -13,7 +14,9 @@ use pyo3::types::PySlice;
 
 use crate::convert::type_name;
 use crate::device::Stream;
-use crate::error::{guarded, invalid, keep_cause, raise, require};
+use crate::error::{
+    OrRaise, describe, guarded, invalid, is_out_of_memory, keep_cause, raise, require, text_of,
+};
 use crate::tensor::{Operand, check_outputs};
 use crate::topology::Topology;
 
@@ -63,16 +66,21 @@ pub(crate) fn for_layer(
         require!(value.hasattr(attribute)?, NAME, "{} has no attribute `{attribute}`", type_name(value));
     }
     let (its_topology, its_rank) = (value.getattr("topology")?, value.getattr("rank")?);
-    require!(its_topology.eq(Topology(topology))?, NAME, "was made for {its_topology}, not for {topology:?}");
-    require!(its_rank.eq(rank)?, NAME, "was made for rank {its_rank}, not for rank {rank}");
+    require!(
+        its_topology.eq(Topology(topology))?,
+        NAME,
+        "was made for {}, not for {topology:?}",
+        text_of(&its_topology)?
+    );
+    require!(its_rank.eq(rank)?, NAME, "was made for rank {}, not for rank {rank}", text_of(&its_rank)?);
     if let Ok(local) = value.cast::<LocalCommunicator>() {
         require!(device == Device::Host, NAME, "a local one cannot move the memory of {device}");
         let inner = local.get().inner.lock().unwrap_or_else(PoisonError::into_inner).take();
         return inner.ok_or_else(|| invalid(NAME, "already serves another layer"));
     }
-    let object = value.clone().unbind();
     Ok(Box::new(Supplied {
-        object,
+        object: value.clone().unbind(),
+        max_in_flight: max_in_flight(value)?,
         device,
         workspaces: Vec::new(),
         traffic: Traffic::default(),
@@ -80,9 +88,16 @@ pub(crate) fn for_layer(
     }))
 }
 
+fn max_in_flight(object: &Bound<'_, PyAny>) -> PyResult<usize> {
+    let Some(count) = object.getattr_opt("max_in_flight")? else { return Ok(1) };
+    let wrong = |_: &str| Error::invalid("communicator", "its `max_in_flight` must be a whole number from 1");
+    count.extract().or_raise(object.py(), wrong).map(NonZeroUsize::get)
+}
+
 /// An object with the methods of `ascend_sfa.Communicator`. It takes tensors where the layer has addresses.
 struct Supplied {
     object: Py<PyAny>,
+    max_in_flight: usize,
     device: Device,
     workspaces: Vec<Weak<Operand>>,
     traffic: Traffic,
@@ -91,9 +106,11 @@ struct Supplied {
 }
 
 impl Supplied {
+    /// Runs `work`, which may have to allocate `bytes` for `name`.
     fn call<T>(
         &mut self,
         name: &str,
+        bytes: usize,
         work: impl FnOnce(&Self, &Bound<'_, PyAny>) -> PyResult<T>,
     ) -> Result<T> {
         if let Some(earlier) = &self.failure {
@@ -104,8 +121,17 @@ impl Supplied {
             // Our next launch must not overtake what torch has only queued on the host.
             let outcome = outcome.and_then(|value| Stream::current(py, self.device).map(|_| value));
             outcome.map_err(|cause| {
-                let error = Error::collective(name, &cause);
-                keep_cause(cause);
+                let error = match describe(py, &cause) {
+                    Ok(text) if is_out_of_memory(py, &cause, &text) => {
+                        Error::OutOfMemory { bytes, purpose: format!("the communicator's `{name}`") }
+                    }
+                    Ok(text) => Error::collective(name, text),
+                    Err(interrupt) => {
+                        keep_cause(py, interrupt);
+                        Error::collective(name, "it was interrupted")
+                    }
+                };
+                keep_cause(py, cause);
                 self.failure.insert(error).clone()
             })
         })
@@ -129,9 +155,13 @@ fn byte_len(view: View<'_>) -> usize {
 }
 
 impl Communicator for Supplied {
+    fn max_in_flight(&self) -> usize {
+        self.max_in_flight
+    }
+
     fn workspace(&mut self, bytes: usize) -> Result<Option<Buffer>> {
         let (size, device) = (bytes.saturating_add(ALIGNMENT), self.device);
-        let tensor = Arc::new(self.call("workspace", |_, object| {
+        let tensor = Arc::new(self.call("workspace", size, |_, object| {
             let tensor = object.call_method1("workspace", (size, device.to_string()))?;
             let tensor = Operand::with_axes("workspace", &tensor, "bytes")?;
             let view = tensor.view().map_err(raise)?;
@@ -148,7 +178,7 @@ impl Communicator for Supplied {
     }
 
     fn start(&mut self, collective: &Collective<'_>) -> Result<()> {
-        self.call(collective.name, |this, object| {
+        self.call(collective.name, byte_len(collective.recv), |this, object| {
             let (py, axis) = (object.py(), collective.axis.name());
             let (recv, send) = (this.slice(py, collective.recv)?, this.slice(py, collective.send)?);
             let pairs = |ranges: &[Range<usize>]| ranges.iter().map(|r| (r.start, r.end)).collect::<Vec<_>>();
@@ -165,11 +195,18 @@ impl Communicator for Supplied {
     }
 
     fn wait(&mut self, collective: &Collective<'_>) -> Result<()> {
-        self.call(collective.name, |_, object| object.call_method0(intern!(object.py(), "wait")).map(drop))
+        self.call(collective.name, byte_len(collective.recv), |_, object| {
+            object.call_method0(intern!(object.py(), "wait")).map(drop)
+        })
     }
 
     fn abort(&mut self, cause: &Error) {
         self.failure.get_or_insert_with(|| cause.clone());
+        Python::attach(|py| {
+            let tell = |abort: Bound<'_, PyAny>| abort.call1((cause.to_string(),)).map(drop);
+            let told = self.object.bind(py).getattr_opt("abort").and_then(|abort| abort.map_or(Ok(()), tell));
+            told.unwrap_or_else(|raised| keep_cause(py, raised));
+        });
     }
 
     fn traffic(&self) -> Traffic {

@@ -3,9 +3,16 @@
 use ascend_sfa::plan::{self, CacheFormat, QuerySplit, Routes, Routing};
 use pyo3::prelude::*;
 
-use crate::convert::{self, choice, optional_size, size};
+use crate::convert::{self, choice, dtype_name, name_of, optional_size, size};
 use crate::error::guarded;
+use crate::pickle::{Constructor, Recipe};
 use crate::topology::Topology;
+
+const FORMATS: &[(&str, CacheFormat)] = &[("auto", CacheFormat::Auto), ("int8", CacheFormat::Int8)];
+const ROUTES: &[(&str, Routes)] =
+    &[("auto", Routes::Auto), ("least-bytes", Routes::LeastBytes), ("gather", Routes::Gather)];
+const SPLITS: &[(&str, QuerySplit)] =
+    &[("auto", QuerySplit::Auto), ("on", QuerySplit::On), ("off", QuerySplit::Off)];
 
 /// The sizes of one attention layer, before any split.
 #[pyclass(module = "ascend_sfa", frozen, eq)]
@@ -71,6 +78,18 @@ impl AttentionShape {
         self.0.scale
     }
 
+    fn __reduce__<'py>(&self, py: Python<'py>) -> Recipe<'py> {
+        Constructor::of::<Self>(py)
+            .with("heads", self.0.heads)?
+            .with("latent_dim", self.0.latent_dim)?
+            .with("rope_dim", self.0.rope_dim)?
+            .with("index_heads", self.0.index_heads)?
+            .with("index_dim", self.0.index_dim)?
+            .with("topk", self.0.topk)?
+            .with("scale", self.0.scale)?
+            .recipe()
+    }
+
     fn __repr__(&self) -> String {
         format!("{:?}", self.0)
     }
@@ -127,6 +146,16 @@ impl Limits {
         self.0.num_blocks
     }
 
+    fn __reduce__<'py>(&self, py: Python<'py>) -> Recipe<'py> {
+        Constructor::of::<Self>(py)
+            .with("max_tokens", self.0.max_tokens)?
+            .with("max_requests", self.0.max_requests)?
+            .with("max_model_len", self.0.max_model_len)?
+            .with("speculative_tokens", self.0.speculative_tokens)?
+            .with("num_blocks", self.0.num_blocks)?
+            .recipe()
+    }
+
     fn __repr__(&self) -> String {
         format!("{:?}", self.0)
     }
@@ -161,12 +190,6 @@ impl LayerConfig {
         indexer_tflops: Option<f64>,
         host_writes_cache: bool,
     ) -> PyResult<Self> {
-        const FORMATS: &[(&str, CacheFormat)] = &[("auto", CacheFormat::Auto), ("int8", CacheFormat::Int8)];
-        const ROUTES: &[(&str, Routes)] =
-            &[("auto", Routes::Auto), ("least-bytes", Routes::LeastBytes), ("gather", Routes::Gather)];
-        const SPLITS: &[(&str, QuerySplit)] =
-            &[("auto", QuerySplit::Auto), ("on", QuerySplit::On), ("off", QuerySplit::Off)];
-
         let mut routing =
             Routing::new(choice("routes", routes, ROUTES)?, choice("query_split", query_split, SPLITS)?);
         routing.link_gb_per_s = link_gb_per_s.unwrap_or(routing.link_gb_per_s);
@@ -195,6 +218,24 @@ impl LayerConfig {
     #[getter]
     fn limits(&self) -> Limits {
         Limits(self.0.limits)
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> Recipe<'py> {
+        let config = &self.0;
+        Constructor::of::<Self>(py)
+            .with("topology", self.topology())?
+            .with("shape", self.shape())?
+            .with("dtype", dtype_name(config.dtype))?
+            .with("limits", self.limits())?
+            .with("kv_cache", name_of(config.kv_cache, FORMATS))?
+            .with("index_cache", name_of(config.index_cache, FORMATS))?
+            .with("routes", name_of(config.routing.routes, ROUTES))?
+            .with("query_split", name_of(config.routing.query_split, SPLITS))?
+            .with("link_gb_per_s", config.routing.link_gb_per_s)?
+            .with("collective_latency_us", config.routing.collective_latency_us)?
+            .with("indexer_tflops", config.routing.indexer_tflops)?
+            .with("host_writes_cache", config.host_writes_cache)?
+            .recipe()
     }
 
     fn __repr__(&self) -> String {

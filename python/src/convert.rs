@@ -23,6 +23,11 @@ pub(crate) fn choice<T: Copy>(name: &str, value: &str, options: &[(&str, T)]) ->
     })
 }
 
+/// The name under which [`choice`] finds `value`.
+pub(crate) fn name_of<T: PartialEq>(value: T, options: &[(&'static str, T)]) -> &'static str {
+    options.iter().find(|option| option.1 == value).map_or("unknown", |option| option.0)
+}
+
 /// Each element type's name in torch and numpy.
 pub(crate) const DTYPES: [(&str, DType); 5] = [
     ("bfloat16", DType::Bf16),
@@ -33,12 +38,12 @@ pub(crate) const DTYPES: [(&str, DType); 5] = [
 ];
 
 pub(crate) fn dtype_name(dtype: DType) -> &'static str {
-    DTYPES.iter().find(|known| known.1 == dtype).map_or("unknown", |known| known.0)
+    name_of(dtype, &DTYPES)
 }
 
 /// A torch or numpy type, or its name in full or as the command line writes it.
 pub(crate) fn dtype(name: &str, value: &Bound<'_, PyAny>) -> PyResult<DType> {
-    let text = value.getattr("__name__").unwrap_or_else(|_| value.clone()).str()?;
+    let text = value.getattr_opt("__name__")?.unwrap_or_else(|| value.clone()).str()?;
     let text = text.to_str()?.trim_start_matches("torch.");
     let short = DTYPES.iter().find(|known| known.1.to_string() == text);
     short.map_or_else(|| choice(name, text, &DTYPES), |known| Ok(known.1))
@@ -61,7 +66,7 @@ pub(crate) fn device(name: &str, value: &Bound<'_, PyAny>) -> PyResult<Device> {
 }
 
 pub(crate) fn type_name(value: &Bound<'_, PyAny>) -> String {
-    value.get_type().name().map_or_else(|_| "an object".into(), |name| name.to_string())
+    value.get_type().name().map_or_else(|_| "an object".into(), |name| name.to_string_lossy().into_owned())
 }
 
 /// An instance of a named tuple of `_types.py`.

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::fmt::Display;
 
 use ascend_sfa::{Error, Result};
-use pyo3::exceptions::PyException;
+use pyo3::exceptions::{PyException, PyMemoryError};
 use pyo3::prelude::*;
 
 mod exceptions {
@@ -44,15 +44,14 @@ pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> PyResult<T> {
 /// Runs native work without the GIL.
 pub(crate) fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     let outcome = py.detach(|| Error::catch_panic(work));
-    let cause = CAUSE.take();
-    outcome.map_err(|error| match cause {
-        Some(interrupt) if !interrupt.is_instance_of::<PyException>(py) => interrupt,
-        cause => {
+    match CAUSE.take() {
+        Some(interrupt) if is_interrupt(py, &interrupt) => Err(interrupt),
+        cause => outcome.map_err(|error| {
             let error = raise(error);
             error.set_cause(py, cause);
             error
-        }
-    })
+        }),
+    }
 }
 
 thread_local! {
@@ -60,8 +59,54 @@ thread_local! {
 }
 
 /// Keeps what Python code raised when native work called back into it, for the enclosing [`detached`].
-pub(crate) fn keep_cause(cause: PyErr) {
-    CAUSE.set(Some(cause));
+///
+/// The first exception is the cause, unless an interrupt follows.
+pub(crate) fn keep_cause(py: Python<'_>, raised: PyErr) {
+    let earlier = CAUSE.take().filter(|_| !is_interrupt(py, &raised));
+    CAUSE.set(earlier.or(Some(raised)));
+}
+
+/// Ctrl-C, `SystemExit` and their kind, which must reach the caller as they are.
+pub(crate) fn is_interrupt(py: Python<'_>, raised: &PyErr) -> bool {
+    !raised.is_instance_of::<PyException>(py)
+}
+
+/// An exception's type and text, or as the error an interrupt: itself, or one that arrives now.
+///
+/// Use it in place of `Display`. Python's `str` runs signal handlers, and `Display` discards what they raise.
+pub(crate) fn describe(py: Python<'_>, raised: &PyErr) -> PyResult<String> {
+    if is_interrupt(py, raised) {
+        return Err(raised.clone_ref(py));
+    }
+    let kind = raised.get_type(py).name()?;
+    Ok(format!("{}: {}", kind.to_string_lossy(), text_of(raised.value(py))?))
+}
+
+/// `str(value)`, to be used in place of `Display` for the same reason.
+pub(crate) fn text_of(value: &Bound<'_, PyAny>) -> PyResult<String> {
+    Ok(value.str()?.to_string_lossy().into_owned())
+}
+
+/// Whether an allocation failed. torch raises a `RuntimeError`, which only its text tells from others.
+pub(crate) fn is_out_of_memory(py: Python<'_>, raised: &PyErr, description: &str) -> bool {
+    let signs = ["OutOfMemoryError: ", "NPU out of memory", "can't allocate memory"];
+    raised.is_instance_of::<PyMemoryError>(py) || signs.iter().any(|sign| description.contains(sign))
+}
+
+/// Replaces a Python exception with one of ours. Every such place goes through here, so that Ctrl-C is never lost.
+pub(crate) trait OrRaise<T> {
+    /// `ours` takes the description of the exception, which becomes its cause. An interrupt passes unchanged.
+    fn or_raise(self, py: Python<'_>, ours: impl FnOnce(&str) -> Error) -> PyResult<T>;
+}
+
+impl<T> OrRaise<T> for PyResult<T> {
+    fn or_raise(self, py: Python<'_>, ours: impl FnOnce(&str) -> Error) -> PyResult<T> {
+        self.or_else(|cause| {
+            let error = raise(ours(&describe(py, &cause)?));
+            error.set_cause(py, Some(cause));
+            Err(error)
+        })
+    }
 }
 
 /// Raises `InvalidArgumentError` for `field` unless the condition holds.

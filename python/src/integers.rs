@@ -1,12 +1,13 @@
 //! Lists and tables of host integers. Those in an int32 numpy array are read in place.
 
+use ascend_sfa::Error;
 use ascend_sfa::plan::MAX_TABLE_WORDS;
 use numpy::ndarray::{Array, ArrayView, Dimension, Ix1};
 use numpy::{PyArray, PyArrayDescrMethods, PyArrayMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::intern;
 use pyo3::prelude::*;
 
-use crate::error::{invalid, require};
+use crate::error::{OrRaise, invalid, require, text_of};
 
 /// Lends `read` the argument `name`: an integer array, a CPU tensor or nested lists, with `D`'s axes.
 pub(crate) fn with_integers<D: Dimension, T>(
@@ -17,7 +18,8 @@ pub(crate) fn with_integers<D: Dimension, T>(
     let py = value.py();
     let array = value.cast::<PyUntypedArray>().cloned().or_else(|_| {
         let array = py.import(intern!(py, "numpy"))?.call_method1(intern!(py, "asarray"), (value,));
-        let array = array.map_err(|cause| invalid(name, format_args!("expected host integers ({cause})")))?;
+        let array = array
+            .or_raise(py, |cause| Error::invalid(name, format_args!("expected host integers ({cause})")))?;
         PyResult::Ok(array.cast_into()?)
     })?;
     let (axes, shape) = (D::NDIM.unwrap_or(1), array.shape());
@@ -30,7 +32,12 @@ pub(crate) fn with_integers<D: Dimension, T>(
         return read(words.try_readonly()?.as_array());
     }
     let dtype = array.dtype();
-    require!(b"iub".contains(&dtype.kind()) || array.is_empty(), name, "expected integers, got {dtype}");
+    require!(
+        b"iub".contains(&dtype.kind()) || array.is_empty(),
+        name,
+        "expected integers, got {}",
+        text_of(&dtype)?
+    );
     let wide = array.call_method1(intern!(py, "astype"), (numpy::dtype::<i64>(py),))?;
     let wide = wide.cast::<PyArray<i64, D>>()?.try_readonly()?;
     if let Some(value) = wide.as_array().iter().find(|&&value| i32::try_from(value).is_err()) {

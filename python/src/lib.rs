@@ -16,6 +16,7 @@ mod metadata;
 mod model;
 mod operators;
 mod pages;
+mod pickle;
 mod planner;
 mod pool;
 #[allow(unsafe_code)]

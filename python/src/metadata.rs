@@ -1,8 +1,9 @@
 //! `Metadata`: arrays over the planner's buffer, each made when it is asked for.
 
 use ascend_sfa::plan::{self, Table};
-use numpy::PyArrayDyn;
 use numpy::ndarray::ArrayViewD;
+use numpy::npyffi::NPY_ARRAY_WRITEABLE;
+use numpy::{PyArrayDyn, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
@@ -32,10 +33,13 @@ impl Place {
     fn array<'py>(&self, planner: &Bound<'py, Planner>) -> Bound<'py, PyArrayDyn<i32>> {
         let first = std::ptr::with_exposed_provenance(self.address);
         // SAFETY: the range is in the planner's buffer, which never moves or shrinks. The array keeps the planner
-        // alive, and the planner touches the buffer only with the GIL held.
+        // alive, and the planner touches the buffer only with the GIL held. The address came from a shared borrow,
+        // so the array is read-only before anyone sees it.
         unsafe {
             let view = ArrayViewD::from_shape_ptr(&self.shape[..self.axes], first);
-            PyArrayDyn::borrow_from_array(&view, planner.clone().into_any())
+            let array = PyArrayDyn::borrow_from_array(&view, planner.clone().into_any());
+            (*array.as_array_ptr()).fields.flags &= !NPY_ARRAY_WRITEABLE;
+            array
         }
     }
 }
@@ -46,7 +50,7 @@ macro_rules! metadata {
         arrays: $($array:ident),+;
         optional: $($optional:ident),+;
     ) => {
-        /// One rank's metadata in vllm-ascend's layouts, as int32 arrays that all lie in `words`.
+        /// One rank's metadata in vllm-ascend's layouts, as read-only int32 arrays that all lie in `words`.
         ///
         /// That is the planner's own buffer: its next `metadata()` overwrites it.
         #[pyclass(module = "ascend_sfa", frozen)]

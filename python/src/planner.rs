@@ -1,5 +1,6 @@
 //! `Planner`.
 
+use ascend_sfa::Error;
 use ascend_sfa::plan::{self, MAX_STEP_REQUESTS, Row};
 use numpy::PyArray2;
 use numpy::ndarray::{Array2, ArrayView1, Ix2};
@@ -8,7 +9,7 @@ use pyo3::prelude::*;
 use crate::batch::Batch;
 use crate::config::Limits;
 use crate::convert::{record, size};
-use crate::error::{guarded, require};
+use crate::error::{OrRaise, guarded, raise, require};
 use crate::integers::with_integers;
 use crate::metadata::Metadata;
 use crate::topology::Topology;
@@ -51,11 +52,10 @@ impl Planner {
     /// Takes a batch with a model runner's own split: for each PCP rank, `[n,3]` of (request, start_pos, len).
     fn use_rows(&mut self, batch: &Batch, rows: &Bound<'_, PyAny>) -> PyResult<()> {
         let pcp = self.pcp;
-        require!(
-            rows.len().is_ok_and(|len| len == pcp),
-            "rows",
-            "expected a table for each of {pcp} PCP ranks"
-        );
+        let wrong = || Error::invalid("rows", format_args!("expected a table for each of {pcp} PCP ranks"));
+        if rows.len().or_raise(rows.py(), |_| wrong())? != pcp {
+            return Err(raise(wrong()));
+        }
         let rows: Vec<_> = (0..pcp).map(|rank| read_rows(&rows.get_item(rank)?)).collect::<PyResult<_>>()?;
         let rows: Vec<_> = rows.iter().map(Vec::as_slice).collect();
         guarded(|| batch.lend(|batch| self.inner.use_rows(batch, &rows)))

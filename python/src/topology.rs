@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 
 use crate::convert::{choice, optional_size, record, size};
 use crate::error::{guarded, raise};
+use crate::pickle::{Constructor, Recipe};
 
 const AXES: [Axis; 8] = [
     Axis::Tp,
@@ -123,6 +124,19 @@ impl Topology {
     /// The axes that a layer communicates on, less single-rank groups and repeats of an earlier axis.
     fn collective_axes(&self) -> Vec<&'static str> {
         self.0.collective_axes().into_iter().map(Axis::name).collect()
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> Recipe<'py> {
+        Constructor::of::<Self>(py)
+            .with("tp", self.tp())?
+            .with("pcp", self.pcp())?
+            .with("dcp", self.dcp())?
+            .with("pp", self.pp())?
+            .with("dp", self.dp())?
+            .with("block_size", self.block_size())?
+            .with("interleave", self.interleave())?
+            .with("indexer_shards", self.indexer_shards())?
+            .recipe()
     }
 
     fn __repr__(&self) -> String {

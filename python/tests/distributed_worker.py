@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -69,6 +70,22 @@ def uneven_shares_may_overlap_and_land_anywhere(rank):
     assert recv.tolist() == [30, 31, 32, -1, 20, 21, -1, -1, 10, -1, -1, -1, -1, -1, -1, -1]
 
 
+def collectives_in_flight_keep_their_order_and_two_groups_never_run_at_once(rank):
+    communicator = TorchCommunicator(Topology(2, 2), timeout=60)
+    axes = ["tp", "tp", "pcp", "tp"]
+    received = [torch.zeros(2, dtype=torch.int8) for _ in axes]
+    with mock.patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as launches:
+        for number, axis in enumerate(axes):
+            communicator.all_gather(
+                axis, received[number], torch.tensor([10 * number + rank], dtype=torch.int8)
+            )
+        for number, launched in enumerate([2, 2, 3, 4]):
+            assert launches.call_count == launched
+            communicator.wait()
+            members = communicator.topology.group(axes[number], rank)
+            assert received[number].tolist() == [10 * number + member for member in members]
+
+
 def the_others_raise_when_one_is_lost(rank, folder, lost_by):
     topology = Topology(2, 2, 4)
     groups = {
@@ -98,4 +115,5 @@ if __name__ == "__main__":
         every_topology_matches_transformers(rank)
         the_hosts_groups_are_used_and_checked(rank)
         uneven_shares_may_overlap_and_land_anywhere(rank)
+        collectives_in_flight_keep_their_order_and_two_groups_never_run_at_once(rank)
     the_others_raise_when_one_is_lost(rank, folder, lost_by)

@@ -212,3 +212,15 @@ def test_a_model_comes_from_a_name_a_file_or_a_folder(tmp_path):
     )
     with pytest.raises(UnsupportedError, match="index_kpool"):
         Model.from_json(json.dumps(config | {"index_kpool": 4}))
+
+
+def test_metadata_cannot_be_written():
+    planner = Planner(Topology(1, 2, 2, block_size=4), Limits(64, 4, 16))
+    planner.split(Batch([3], [7], [10], [[5, 2]]))
+    metadata = planner.metadata()
+    for name in ("words", *metadata.layout()):
+        array = getattr(metadata, name)
+        with pytest.raises(ValueError, match="read-only"):
+            array[...] = 0
+        with pytest.raises(ValueError, match="WRITEABLE"):
+            array.flags.writeable = True

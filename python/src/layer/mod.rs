@@ -5,6 +5,7 @@ mod state;
 
 pub(crate) use arguments::Planes;
 use arguments::{Any, Keys, Queries, index_queries, required};
+use ascend_sfa::Error;
 use ascend_sfa::backend::{self, ascend};
 use ascend_sfa::layer::{self, IndexerInputs, Inputs};
 use ascend_sfa::memory::Device;
@@ -16,7 +17,7 @@ use state::Shared;
 use crate::config::LayerConfig;
 use crate::convert::{self, choice, optional_size, record, size};
 use crate::device::{Stream, cpu};
-use crate::error::{detached, require};
+use crate::error::{detached, require, text_of};
 use crate::planner::Planner;
 use crate::tensor::{Library, check_outputs, optional_view};
 
@@ -266,6 +267,19 @@ impl Layer {
                 layer.attention(q_nope, q_rope, cache, topk, out, reuse_remap)
             },
         )
+    }
+
+    /// Tells the other ranks, where the communicator can, that this one has failed and will not join them.
+    #[pyo3(signature = (cause=None))]
+    fn abort(&self, py: Python<'_>, cause: Option<Any<'_, '_>>) -> PyResult<()> {
+        let cause = cause.map(text_of).transpose()?;
+        let cause = Error::collective("host program", cause.as_deref().unwrap_or("aborted"));
+        // Not on torch's stream: the device may be what has failed.
+        let layer = &mut self.0.lock()?.layer;
+        detached(py, || {
+            layer.abort(&cause);
+            Ok(())
+        })
     }
 
     /// The backend and what it runs on.

@@ -11,7 +11,7 @@ use pyo3::types::{IntoPyDict, PyDict};
 
 use super::Layout;
 use crate::convert::{self, DTYPES, dtype_name};
-use crate::error::{invalid, raise, require};
+use crate::error::{OrRaise, invalid, require, text_of};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Library {
@@ -66,8 +66,8 @@ impl Torch {
             let len: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
             Ok((layout, start, len))
         };
-        let (layout, start, len) =
-            read().map_err(|e| invalid(name, format_args!("has no plain memory: {e}")))?;
+        let (layout, start, len) = read()
+            .or_raise(py, |cause| Error::invalid(name, format_args!("has no plain memory: {cause}")))?;
         // A storage can be shrunk or freed under its tensors, and a fake tensor never had one.
         let end = layout.address.checked_sub(start).map(|offset| offset.saturating_add(layout.extent()));
         let backed = layout.extent() == 0 || (start != 0 && end.is_some_and(|end| end <= len));
@@ -78,7 +78,10 @@ impl Torch {
 
 fn unknown_dtype(name: &str, dtype: &Bound<'_, PyAny>) -> PyErr {
     let known = "floats must be bfloat16, float16 or float32, indices int32, and quantised values int8";
-    invalid(name, format_args!("cannot take dtype {dtype}: {known}"))
+    match text_of(dtype) {
+        Ok(dtype) => invalid(name, format_args!("cannot take dtype {dtype}: {known}")),
+        Err(interrupt) => interrupt,
+    }
 }
 
 fn numpy_layout(name: &str, array: &Bound<'_, PyUntypedArray>) -> PyResult<Layout> {
@@ -136,7 +139,7 @@ impl Library {
             Self::Torch => like.call_method(intern!(py, "new_empty"), (shape,), Some(&options)),
             Self::Numpy => self.module(py)?.call_method(intern!(py, "empty"), (shape,), Some(&options)),
         };
-        made.map_err(|cause| refused(py, dtype, shape, cause))
+        made.or_raise(py, |_| out_of_memory(dtype, shape))
     }
 
     pub fn zeros<'py>(
@@ -152,7 +155,7 @@ impl Library {
             Self::Numpy => require!(device == Device::Host, "library", "numpy has no memory on {device}"),
         }
         let made = self.module(py)?.call_method("zeros", (shape,), Some(&options));
-        made.map_err(|cause| refused(py, dtype, shape, cause))
+        made.or_raise(py, |_| out_of_memory(dtype, shape))
     }
 
     fn module(self, py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
@@ -161,8 +164,8 @@ impl Library {
 
     fn dtype(self, py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyAny>> {
         let module = match (self, dtype) {
-            (Self::Numpy, DType::Bf16) => py.import("ml_dtypes").map_err(|_| {
-                raise(Error::unsupported("bfloat16 in plain numpy", "use torch, or install ml_dtypes"))
+            (Self::Numpy, DType::Bf16) => py.import("ml_dtypes").or_raise(py, |_| {
+                Error::unsupported("bfloat16 in plain numpy", "use torch, or install ml_dtypes")
             })?,
             _ => self.module(py)?,
         };
@@ -170,9 +173,7 @@ impl Library {
     }
 }
 
-fn refused(py: Python<'_>, dtype: DType, shape: &[usize], cause: PyErr) -> PyErr {
+fn out_of_memory(dtype: DType, shape: &[usize]) -> Error {
     let bytes = shape.iter().fold(dtype.size(), |bytes, &n| bytes.saturating_mul(n));
-    let error = raise(Error::OutOfMemory { bytes, purpose: format!("a {dtype} tensor {shape:?}") });
-    error.set_cause(py, Some(cause));
-    error
+    Error::OutOfMemory { bytes, purpose: format!("a {dtype} tensor {shape:?}") }
 }
