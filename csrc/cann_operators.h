@@ -4,8 +4,8 @@
  * the arguments and makes an executor; X itself, an aclnnLaunch_fn, queues the work and frees the executor.
  *
  * Tensors are described as torch_npu describes them: `data` is 32-byte aligned, `offset` counts the elements from
- * there to the first one, and a view that is offset or strided has one storage axis that spans it. Built-in
- * utility operators get strided and broadcast views. Attention and indexer operators get dense ones.
+ * there to the first one, and a view that is offset or strided has one storage axis that spans it. Attention and
+ * indexer operators get dense views. docs/npu.md says what each utility operator does with others.
  */
 #ifndef SFA_CANN_OPERATORS_H
 #define SFA_CANN_OPERATORS_H
@@ -33,7 +33,7 @@ typedef enum aclDataType {
 
 typedef enum aclFormat { ACL_FORMAT_ND = 2 } aclFormat;
 
-/* Descriptors (libnnopbase.so). Destroying a list destroys its tensors. Scalars are f32 or int32. */
+/* Descriptors (libnnopbase.so). Destroying a list destroys its tensors. Scalars are f32, int32 or int64. */
 typedef aclTensor *aclCreateTensor_fn(const int64_t *viewDims, uint64_t viewDimsNum, aclDataType dataType,
                                       const int64_t *stride, int64_t offset, aclFormat format,
                                       const int64_t *storageDims, uint64_t storageDimsNum, void *tensorData);
@@ -112,6 +112,7 @@ typedef aclnnStatus aclnnVllmAscendQuantLightningIndexerV2MetadataGetWorkspaceSi
 
 /* Data movement. InplaceCopy converts the type and broadcasts. ScatterPaKvCache skips negative slots. */
 typedef aclnnStatus aclnnInplaceCopyGetWorkspaceSize_fn(aclTensor *selfRef, SFA_IN src, SFA_PLAN);
+typedef aclnnStatus aclnnInplaceFillScalarGetWorkspaceSize_fn(aclTensor *selfRef, const aclScalar *value, SFA_PLAN);
 typedef aclnnStatus aclnnIndexSelectGetWorkspaceSize_fn(SFA_IN self, int64_t dim, SFA_IN index, aclTensor *out,
                                                         SFA_PLAN);
 typedef aclnnStatus aclnnScatterNdUpdateGetWorkspaceSize_fn(aclTensor *varRef, SFA_IN indices, SFA_IN updates,
@@ -128,6 +129,7 @@ typedef aclnnStatus aclnnDynamicQuantGetWorkspaceSize_fn(SFA_IN x, SFA_IN smooth
 /* What stands in for our own kernels. Masks are bool, and Sort's indices int64. */
 typedef aclnnStatus aclnnAddGetWorkspaceSize_fn(SFA_IN self, SFA_IN other, const aclScalar *alpha, aclTensor *out,
                                                 SFA_PLAN);
+typedef aclnnStatus aclnnMulsGetWorkspaceSize_fn(SFA_IN self, const aclScalar *other, aclTensor *out, SFA_PLAN);
 typedef aclnnStatus aclnnFloorDividesGetWorkspaceSize_fn(SFA_IN self, const aclScalar *other, aclTensor *out,
                                                          SFA_PLAN);
 typedef aclnnStatus aclnnLeScalarGetWorkspaceSize_fn(SFA_IN self, const aclScalar *other, aclTensor *out, SFA_PLAN);

@@ -11,7 +11,7 @@ use super::tensor::{Scalar, Tensor};
 use crate::error::Result;
 
 /// What aclnn asks of a tensor's base address.
-pub const ALIGNMENT: usize = 32;
+const ALIGNMENT: usize = 32;
 
 functions! {
     /// libnnopbase.so.
@@ -83,6 +83,7 @@ impl<'a> Call<'a> {
     }
 
     fn tensor(&mut self, tensor: Tensor) -> Result<*mut aclTensor> {
+        let tensor = tensor.with_plain_unit_axes();
         let wide = |values: &[usize]| -> [i64; 4] {
             std::array::from_fn(|i| values.get(i).map_or(0, |&n| n as i64))
         };
@@ -159,12 +160,14 @@ lower! {
 
 impl Lower<*const aclScalar> for Scalar {
     fn lower(self, call: &mut Call<'_>) -> Result<*const aclScalar> {
-        let (mut bits, dtype) = match self {
-            Self::Int(value) => (value.cast_unsigned(), sys::ACL_INT32),
-            Self::Float(value) => (value.to_bits(), sys::ACL_FLOAT),
+        let mut number = self;
+        let (value, dtype) = match &mut number {
+            Self::Int(value) => (ptr::from_mut(value).cast(), sys::ACL_INT32),
+            Self::Long(value) => (ptr::from_mut(value).cast(), sys::ACL_INT64),
+            Self::Float(value) => (ptr::from_mut(value).cast(), sys::ACL_FLOAT),
         };
         // SAFETY: the value has the stated type, and is copied.
-        let scalar = unsafe { (call.libraries.descriptors.aclCreateScalar)((&raw mut bits).cast(), dtype) };
+        let scalar = unsafe { (call.libraries.descriptors.aclCreateScalar)(value, dtype) };
         call.scalars.push(call.created("aclCreateScalar", scalar)?);
         Ok(scalar)
     }

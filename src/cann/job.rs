@@ -3,12 +3,12 @@
 use std::ptr;
 use std::sync::Arc;
 
-use super::call::{ALIGNMENT, first_phase};
+use super::call::first_phase;
 use super::library::Function;
 use super::mailbox::Mailbox;
 use super::memory::{Memory, headroom};
 use super::queue::{CaptureId, Queue};
-use super::runtime::{acl, warn_if_failed};
+use super::runtime::warn_if_failed;
 use super::staging::Staging;
 use super::tensor::{Tensor, Type};
 use super::{Libraries, sys};
@@ -20,8 +20,8 @@ const TEMPORARY_ALIGNMENT: usize = 512;
 
 // The areas of scratch memory.
 const WORKSPACE: usize = 0;
-/// -inf as f32, then from [`ALIGNMENT`] on the int32 values 0, 1, 2 and so on.
-const CONSTANTS: usize = 1;
+/// The int32 values 0, 1, 2 and so on.
+const IOTA: usize = 1;
 const RESERVED_BLOCK: usize = 2;
 const FIRST_TEMPORARY: usize = 3;
 
@@ -144,37 +144,19 @@ impl<'a> Job<'a> {
 
     /// The int32 values `0..len`. Ask once in a job: a longer list may move.
     pub fn iota(&mut self, len: usize) -> Result<Tensor> {
-        Ok(Tensor::dense_at(self.constants(len)?.wrapping_add(ALIGNMENT), Type::I32, &[len]))
-    }
-
-    /// An f32 `[1]` that holds -inf.
-    pub fn minus_infinity(&mut self) -> Result<Tensor> {
-        Ok(Tensor::dense_at(self.constants(0)?, Type::F32, &[1]))
-    }
-
-    fn constants(&mut self, iota_len: usize) -> Result<*mut u8> {
-        let held = self.capacity(CONSTANTS);
-        let bytes = ALIGNMENT + iota_len * size_of::<i32>();
-        let address = self.reserve(CONSTANTS, bytes)?;
+        let held = self.capacity(IOTA);
+        let bytes = len * size_of::<i32>();
+        let address = self.reserve(IOTA, bytes)?;
         if held < bytes {
-            let head = [f32::NEG_INFINITY.to_bits(); ALIGNMENT / size_of::<u32>()];
-            let words: Vec<u32> = head.into_iter().chain(0..).take(self.capacity(CONSTANTS) / 4).collect();
+            let words: Vec<u32> = (0..).take(self.capacity(IOTA) / size_of::<i32>()).collect();
             // SAFETY: the area holds this many words, and outlives the view.
             let target =
                 unsafe { View::from_raw(address, self.queue.device(), DType::I32, &[words.len()], &[1]) };
             let uploaded =
                 target.and_then(|target| self.scratch.staging.upload(target, bytemuck::cast_slice(&words)));
-            uploaded.inspect_err(|_| self.scratch.areas[CONSTANTS] = None)?;
+            uploaded.inspect_err(|_| self.scratch.areas[IOTA] = None)?;
         }
-        Ok(address)
-    }
-
-    /// Sets every byte of a dense tensor.
-    pub fn set_bytes(&mut self, target: Tensor, byte: u8) -> Result<()> {
-        assert!(target.is_dense() && !target.is_empty());
-        let (address, bytes, queue) = (target.address().cast(), target.byte_len(), self.queue);
-        // SAFETY: the range is exactly the tensor's.
-        unsafe { acl!(queue.runtime(), aclrtMemsetAsync(address, bytes, byte.into(), bytes, queue.stream())) }
+        Ok(Tensor::dense_at(address, Type::I32, &[len]))
     }
 
     /// Launches an operator whose first phase returned `status`, `bytes` and `executor`.

@@ -31,15 +31,16 @@ use std::path::{Path, PathBuf};
 pub(crate) use context::finalize;
 pub(crate) use graph::Graph;
 pub(crate) use hccl::{Comm, ROOT_INFO_BYTES, Shares};
-pub(crate) use job::{Job, Scratch};
+pub(crate) use job::{Job, Scratch, ScratchSize};
 pub(crate) use kernels::Kernels;
 pub(crate) use memory::Memory;
-pub(crate) use operators::{Operators, Origin, PackedAttention, installed};
+pub(crate) use operators::{Operators, Origin, PackedAttention, QuantIndexer, installed};
 pub(crate) use overlap::{MAX_IN_FLIGHT, Overlap};
-pub(crate) use queue::{Abort, Queue};
+pub(crate) use queue::{Abort, CaptureId, Queue};
 pub(crate) use replay::StepRecord;
-pub(crate) use sparse::{AttentionCall, IndexerCall, PagedRows, Quantised, Softmax};
+pub(crate) use sparse::{AttentionCall, IndexerCall, PagedRows, Quantised, Softmax, WorkSplit};
 pub(crate) use tensor::{Scalar, Tensor, Type};
+pub(crate) use utility::{PIECE_BYTES, ranges};
 
 use crate::device_kernels::Located;
 use crate::error::Result;
@@ -79,13 +80,16 @@ impl Libraries {
         files.extend(hccl.iter().map(|library| ("collectives", library.path().into())));
 
         let utility: Vec<&Library> = built_in.iter().map(|source| &source.library).collect();
+        let utility = utility::Utility::load(&utility)?;
+        let descriptors = call::Descriptors::load(&[&nnopbase])?;
+        runtime.init()?;
         let libraries = Self {
-            descriptors: call::Descriptors::load(&[&nnopbase])?,
-            utility: utility::Utility::load(&utility)?,
-            operators: Operators::identify(&packages, &built_in),
+            descriptors,
+            utility,
+            operators: Operators::identify(&packages, &built_in, &runtime.soc_name()),
             hccl: hccl.and_then(|library| Hccl::load(&[&library])),
             // A kernel library registers its code with the runtime as it loads, so it comes last.
-            kernels: runtime.init().map(|()| Kernels::load(kernels))?,
+            kernels: Kernels::load(kernels),
             runtime,
             files,
         };

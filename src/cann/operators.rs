@@ -5,6 +5,7 @@
 //! call.
 
 use std::fs;
+use std::path::Path;
 
 use super::call::{Operator, first_phase};
 use super::discover::Source;
@@ -28,6 +29,8 @@ pub enum Origin {
 pub struct Found<Plan: Nullable> {
     pub operator: Operator<Plan>,
     pub origin: Origin,
+    /// What its package's `version.info` says.
+    version: String,
 }
 
 pub enum PackedAttention {
@@ -55,6 +58,8 @@ pub struct Operators {
     pub indexer: Result<Found<sys::aclnnLightningIndexerGetWorkspaceSize_fn>>,
     pub quant_indexer: Result<QuantIndexer>,
     pub scoring_indexer: Result<ScoringIndexer>,
+    /// Why each package that was left out cannot serve this chip.
+    pub passed_over: Vec<String>,
 }
 
 /// The operator, or why there is none.
@@ -93,24 +98,73 @@ impl Candidate<'_> {
         }
         // SAFETY: the caller's promise, now that the count agrees.
         let operator = unsafe { Operator::load(&source.library, name) };
+        let version = if origin == Origin::BuiltIn { String::new() } else { package_version(source) };
         operator
-            .map(|operator| Found { operator, origin })
+            .map(|operator| Found { operator, origin, version })
             .ok_or_else(|| unknown("which lacks a phase".into()))
     }
 }
 
+fn package_folder(package: &Source) -> &Path {
+    package.headers.ancestors().nth(2).unwrap_or(&package.headers)
+}
+
+fn package_version(package: &Source) -> String {
+    let text = fs::read_to_string(package_folder(package).join("version.info")).unwrap_or_default();
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// Whether CANN looks for the device code of `chip`, such as Ascend910B3, in a folder named `family`.
+fn is_of_family(chip: &str, family: &str) -> bool {
+    let chip = chip.to_lowercase();
+    // The first Ascend 910's folder has a name that begins those of A2 and A3.
+    let later = ["ascend910b", "ascend910_93"].into_iter().find(|later| chip.starts_with(later));
+    later.map_or(chip.starts_with(family), |later| later == family)
+}
+
+/// Why `package` cannot serve `chip`, if all its device code is for other chips. Its operators would pass every
+/// check here and fail at their first call.
+fn wrong_chip(package: &Source, chip: &str) -> Option<String> {
+    let folder = package_folder(package);
+    let entries = fs::read_dir(folder.join("op_impl/ai_core/tbe/kernel")).ok()?.flatten();
+    let names = entries.map(|entry| entry.file_name().to_string_lossy().into_owned());
+    let mut families: Vec<_> = names.filter(|name| name.starts_with("ascend")).collect();
+    families.sort();
+    let chip_is_known = chip.starts_with("Ascend");
+    if !chip_is_known || families.is_empty() || families.iter().any(|family| is_of_family(chip, family)) {
+        return None;
+    }
+    Some(format!(
+        "the operator package {} has device code for {} only, so build vllm-ascend for {chip}",
+        folder.display(),
+        families.join(" and ")
+    ))
+}
+
 impl Operators {
-    pub(super) fn identify(packages: &[Source], built_in: &[Source]) -> Self {
+    pub(super) fn identify(packages: &[Source], built_in: &[Source], chip: &str) -> Self {
+        let mut serving = Vec::new();
+        let mut passed_over = Vec::new();
+        for package in packages {
+            match wrong_chip(package, chip) {
+                None => serving.push(package),
+                Some(reason) => {
+                    log::warn!("{reason}");
+                    passed_over.push(reason);
+                }
+            }
+        }
         let find = |names: &[(&'static str, Origin)]| {
             let found = names.iter().find_map(|&(name, origin)| {
                 let source = match origin {
                     Origin::BuiltIn => built_in.iter().find(|source| source.library.exports(name)),
-                    _ => packages.iter().find(|source| source.library.defines(name)),
+                    _ => serving.iter().copied().find(|source| source.library.defines(name)),
                 };
                 source.map(|source| Candidate { name, source, origin })
             });
             found.ok_or_else(|| {
-                Error::unsupported(format_args!("an installation without {}", names[0].0), PACKAGES)
+                let remedy = passed_over.first().map_or(PACKAGES, String::as_str);
+                Error::unsupported(format_args!("an installation without {}", names[0].0), remedy)
             })
         };
         let any = |renamed, name| {
@@ -142,30 +196,61 @@ impl Operators {
                 scoring_indexer: select.and_then(|select| {
                     Ok(ScoringIndexer { select: select.bind(39)?, metadata: metadata?.bind(26)? })
                 }),
+                passed_over,
             }
         }
     }
 
-    /// Each job with its operator and file, or with why it has none.
-    pub fn report(&self) -> [(&'static str, Result<String>); 5] {
-        fn line<T>(found: &Result<T>, describe: impl Fn(&T) -> String) -> Result<String> {
-            found.as_ref().map(describe).map_err(Error::clone)
-        }
-        let packed = line(&self.packed_attention, |operator| match operator {
-            PackedAttention::WithLse(found) => found.describe(),
-            PackedAttention::WithoutLse(found) => found.describe(),
+    /// Each job with its operator, or with why it has none.
+    fn jobs(&self) -> [(&'static str, Result<&dyn Identity>); 5] {
+        let packed = installed(&self.packed_attention).map(|operator| match operator {
+            PackedAttention::WithLse(found) => found as &dyn Identity,
+            PackedAttention::WithoutLse(found) => found,
         });
-        let quant = line(&self.quant_indexer, |operator| match operator {
-            QuantIndexer::Package(found) => found.describe(),
-            QuantIndexer::BuiltIn(found) => found.describe(),
+        let quant = installed(&self.quant_indexer).map(|operator| match operator {
+            QuantIndexer::Package(found) => found as &dyn Identity,
+            QuantIndexer::BuiltIn(found) => found,
         });
         [
-            ("attention", line(&self.attention, Found::describe)),
+            ("attention", installed(&self.attention).map(|found| found as _)),
             ("int8 attention", packed),
-            ("indexer", line(&self.indexer, Found::describe)),
+            ("indexer", installed(&self.indexer).map(|found| found as _)),
             ("int8 indexer", quant),
-            ("int8 indexer with scores", line(&self.scoring_indexer, |indexer| indexer.select.describe())),
+            ("int8 indexer with scores", installed(&self.scoring_indexer).map(|found| &found.select as _)),
         ]
+    }
+
+    /// Each job with its operator and file, or with why it has none. Then the packages that were left out.
+    pub fn report(&self) -> impl Iterator<Item = (&'static str, Result<String>)> {
+        let jobs = self.jobs().map(|(label, found)| (label, found.map(Identity::describe)));
+        jobs.into_iter().chain(self.passed_over.iter().map(|reason| ("not used", Ok(reason.clone()))))
+    }
+
+    /// The operators and their packages' versions. It names no path, since hosts may differ in those.
+    pub fn edition(&self) -> String {
+        let installed = self.jobs().into_iter().filter_map(|(_, found)| found.ok());
+        installed.map(Identity::edition).collect::<Vec<_>>().join(", ")
+    }
+}
+
+/// What operators of any signature can say of themselves.
+trait Identity {
+    fn describe(&self) -> String;
+    fn edition(&self) -> String;
+}
+
+impl<Plan: Nullable> Identity for Found<Plan> {
+    fn describe(&self) -> String {
+        Found::describe(self)
+    }
+
+    fn edition(&self) -> String {
+        let name = self.operator.name;
+        match (self.origin, self.version.as_str()) {
+            (Origin::BuiltIn, _) => format!("{name} of CANN"),
+            (_, "") => format!("{name} of a package"),
+            (_, version) => format!("{name} of a package with {version}"),
+        }
     }
 }
 
@@ -201,7 +286,22 @@ fn count_parameters(header: &str, function: &str) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
-    use super::count_parameters;
+    use super::{count_parameters, is_of_family};
+
+    #[test]
+    fn each_chip_is_of_one_family() {
+        // The pairs are those of CANN's own table, in opbase.
+        let pairs = [
+            ("Ascend910B4-1", "ascend910b"),
+            ("Ascend910_9362", "ascend910_93"),
+            ("Ascend310P1", "ascend310p"),
+        ];
+        for (chip, own) in pairs {
+            for family in ["ascend910", "ascend910b", "ascend910_93", "ascend310p"] {
+                assert_eq!(is_of_family(chip, family), family == own, "{chip} and {family}");
+            }
+        }
+    }
 
     #[test]
     fn parameters_are_counted_in_the_declaration_and_not_in_comments() {

@@ -35,7 +35,6 @@ functions! {
         aclrtMallocHost: aclrtMallocHost_fn,
         aclrtFreeHost: aclrtFreeHost_fn,
         aclrtMemcpyAsync: aclrtMemcpyAsync_fn,
-        aclrtMemsetAsync: aclrtMemsetAsync_fn,
         aclmdlRICaptureBegin: aclmdlRICaptureBegin_fn,
         aclmdlRICaptureGetInfo: aclmdlRICaptureGetInfo_fn,
         aclmdlRICaptureEnd: aclmdlRICaptureEnd_fn,

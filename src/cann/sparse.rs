@@ -3,13 +3,16 @@
 use super::call::{Absent, launch};
 use super::job::Job;
 use super::operators::{PackedAttention, QuantIndexer, installed};
-use super::tensor::{Tensor, Type};
+use super::tensor::{Scalar, Tensor, Type};
 use crate::error::{Error, Result};
 
 const UNBOUNDED: i64 = i64::MAX;
 /// Queries and keys share one latent space.
 const ABSORBED_MLA: i64 = 2;
-const METADATA_WORDS: usize = 1024;
+// Attributes of the scoring indexer and of its metadata operator.
+const INT8_MODE: i64 = 2;
+const UNKNOWN_LEN: i64 = -1;
+const UNCOMPRESSED: i64 = 1;
 
 /// Runs of queries over a paged cache.
 #[derive(Clone, Copy)]
@@ -66,6 +69,32 @@ pub struct IndexerCall {
     /// `[T,1,K]`, like the scores.
     pub indices: Tensor,
     pub scores: Option<Tensor>,
+}
+
+/// How the scoring indexer divides a call among the cores. It depends on the rows' lengths and mask, the
+/// heads and the top-k, and so on nothing that changes from layer to layer.
+#[derive(Clone, Copy)]
+pub struct WorkSplit {
+    /// Written on the AI CPU.
+    metadata: Tensor,
+    /// `cum_query_lens` after a 0, as this operator alone wants them.
+    starts: Tensor,
+}
+
+impl WorkSplit {
+    const METADATA_WORDS: usize = 1024;
+
+    /// The int32 values that it takes.
+    pub fn words(rows: usize) -> usize {
+        Self::METADATA_WORDS + rows + 1
+    }
+
+    pub fn within(words: Tensor) -> Self {
+        Self {
+            metadata: words.narrow(0, 0..Self::METADATA_WORDS),
+            starts: words.narrow(0, Self::METADATA_WORDS..words.dim(0)),
+        }
+    }
 }
 
 impl Job<'_> {
@@ -133,36 +162,40 @@ impl Job<'_> {
         }
     }
 
+    /// Writes `split` for the scoring indexer's `call`.
+    pub fn split_work(&mut self, split: WorkSplit, call: &IndexerCall) -> Result<()> {
+        let &IndexerCall { q, rows, indices, .. } = call;
+        let WorkSplit { metadata, starts } = split;
+        let batch = rows.seq_lens.dim(0);
+        self.fill(starts.narrow(0, 0..1), Scalar::Int(0))?;
+        self.copy(starts.narrow(0, 1..batch + 1), rows.cum_query_lens)?;
+        launch! {
+            self, &installed(&self.libraries().operators.scoring_indexer)?.metadata.operator, starts, Absent,
+            Absent, rows.seq_lens, Absent, Absent, Absent, q.dim(1) as i64, 1, q.dim(2) as i64,
+            indices.dim(2) as i64, INT8_MODE, batch as i64, UNKNOWN_LEN, UNKNOWN_LEN, c"TND", c"PA_BBND",
+            rows.mask_mode(), UNCOMPRESSED, 0, 1, 0, 1, metadata
+        }
+    }
+
     /// Scores are f32 with each query's `visible` count `[T,1]` and no mask, and otherwise bf16.
     pub fn scoring_indexer(
         &mut self,
         call: &IndexerCall,
         scales: Quantised,
         visible: Option<Tensor>,
+        split: WorkSplit,
     ) -> Result<()> {
-        let (&IndexerCall { q, weights, keys, rows, indices, scores }, mode) = (call, call.rows.mask_mode());
-        let indexer = installed(&self.libraries().operators.scoring_indexer)?;
-        let (batch, topk) = (rows.seq_lens.dim(0), indices.dim(2) as i64);
-        // This operator alone wants a leading 0.
-        let starts = self.temporary(Type::I32, &[batch + 1])?;
-        self.set_bytes(starts.narrow(0, 0..1), 0)?;
-        self.copy(starts.narrow(0, 1..batch + 1), rows.cum_query_lens)?;
-
-        let (int8, unknown_len, uncompressed) = (2, -1, 1);
-        let metadata = self.temporary(Type::I32, &[METADATA_WORDS])?;
-        launch! {
-            self, &indexer.metadata.operator, starts, Absent, Absent, rows.seq_lens, Absent, Absent, Absent,
-            q.dim(1) as i64, 1, q.dim(2) as i64, topk, int8, batch as i64, unknown_len, unknown_len, c"TND",
-            c"PA_BBND", mode, uncompressed, 0, 1, 0, 1, metadata
-        }?;
+        let &IndexerCall { q, weights, keys, rows, indices, scores } = call;
         let returned = if visible.is_some() { 2 } else { i64::from(scores.is_some()) };
-        let (no_candidates, unused) = (3, Tensor::placeholder(Type::I32));
+        let no_candidates = 3;
+        let unused = Tensor::placeholder(Type::I32);
         launch! {
-            self, &indexer.select.operator, q, keys, weights, scales.q_scales, scales.key_scales, starts,
-            Absent, Absent, rows.seq_lens, Absent, rows.block_table, visible, metadata, Absent, Absent,
-            Absent, topk, int8, unknown_len, c"TND", c"PA_BBND", mode, uncompressed, returned, no_candidates,
-            2048, 8, 0, 0, false, 1, 0, 1, indices, scores.unwrap_or(Tensor::placeholder(Type::Bf16)), unused,
-            unused
+            self, &installed(&self.libraries().operators.scoring_indexer)?.select.operator, q, keys, weights,
+            scales.q_scales, scales.key_scales, split.starts, Absent, Absent, rows.seq_lens, Absent,
+            rows.block_table, visible, split.metadata, Absent, Absent, Absent, indices.dim(2) as i64,
+            INT8_MODE, UNKNOWN_LEN, c"TND", c"PA_BBND", rows.mask_mode(), UNCOMPRESSED, returned,
+            no_candidates, 2048, 8, 0, 0, false, 1, 0, 1, indices,
+            scores.unwrap_or(Tensor::placeholder(Type::Bf16)), unused, unused
         }
     }
 }

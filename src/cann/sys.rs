@@ -504,6 +504,14 @@ pub type aclnnInplaceCopyGetWorkspaceSize_fn = ::std::option::Option<
         executor: *mut *mut aclOpExecutor,
     ) -> aclnnStatus,
 >;
+pub type aclnnInplaceFillScalarGetWorkspaceSize_fn = ::std::option::Option<
+    unsafe extern "C" fn(
+        selfRef: *mut aclTensor,
+        value: *const aclScalar,
+        workspaceSize: *mut u64,
+        executor: *mut *mut aclOpExecutor,
+    ) -> aclnnStatus,
+>;
 pub type aclnnIndexSelectGetWorkspaceSize_fn = ::std::option::Option<
     unsafe extern "C" fn(
         self_: *const aclTensor,
@@ -556,6 +564,15 @@ pub type aclnnAddGetWorkspaceSize_fn = ::std::option::Option<
         self_: *const aclTensor,
         other: *const aclTensor,
         alpha: *const aclScalar,
+        out: *mut aclTensor,
+        workspaceSize: *mut u64,
+        executor: *mut *mut aclOpExecutor,
+    ) -> aclnnStatus,
+>;
+pub type aclnnMulsGetWorkspaceSize_fn = ::std::option::Option<
+    unsafe extern "C" fn(
+        self_: *const aclTensor,
+        other: *const aclScalar,
         out: *mut aclTensor,
         workspaceSize: *mut u64,
         executor: *mut *mut aclOpExecutor,

@@ -58,6 +58,7 @@ impl Type {
 #[derive(Clone, Copy, Debug)]
 pub enum Scalar {
     Int(i32),
+    Long(i64),
     Float(f32),
 }
 
@@ -121,6 +122,10 @@ impl Tensor {
         self.shape()[axis]
     }
 
+    pub fn dims<const N: usize>(&self) -> [usize; N] {
+        self.shape().try_into().unwrap_or_else(|_| panic!("{self:?} has not {N} axes"))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.shape().contains(&0)
     }
@@ -147,6 +152,50 @@ impl Tensor {
     /// Whether the elements of the last axis are adjacent.
     pub fn has_dense_rows(&self) -> bool {
         self.shape[self.axes - 1] <= 1 || self.strides[self.axes - 1] == 1
+    }
+
+    /// Whether only axis 0 has gaps.
+    pub fn has_dense_items(&self) -> bool {
+        let item = self.narrow(0, 0..self.dim(0).min(1));
+        self.is_dense() || (item.is_dense() && self.strides[0] >= item.elements())
+    }
+
+    /// The same elements, with the stride that a dense tensor would have on each axis of size 1. CANN takes
+    /// any other for a gap.
+    pub(super) fn with_plain_unit_axes(mut self) -> Self {
+        let mut next = 1;
+        for axis in (0..self.axes).rev() {
+            if self.shape[axis] == 1 {
+                self.strides[axis] = next;
+            }
+            next = self.strides[axis] * self.shape[axis];
+        }
+        self
+    }
+
+    /// Reorders the axes as those of `model` lie in memory, outermost first.
+    pub(super) fn in_order_of(mut self, model: &Self) -> Self {
+        assert!(self.axes == model.axes, "{self:?} and {model:?}");
+        let mut order: [usize; MAX_AXES] = std::array::from_fn(|axis| axis);
+        order[..self.axes].sort_by_key(|&axis| std::cmp::Reverse(model.strides[axis]));
+        self.shape = order.map(|axis| self.shape[axis]);
+        self.strides = order.map(|axis| self.strides[axis]);
+        self
+    }
+
+    /// The number of axes that leave gaps, and the number of adjacent elements between gaps.
+    pub(super) fn gaps(&self) -> (usize, usize) {
+        let mut gaps = 0;
+        let mut run = 1;
+        let mut next = 1;
+        for axis in (0..self.axes).rev().filter(|&axis| self.shape[axis] > 1) {
+            gaps += usize::from(self.strides[axis] != next);
+            next = self.strides[axis] * self.shape[axis];
+            if gaps == 0 {
+                run = next;
+            }
+        }
+        (gaps, run)
     }
 
     pub fn is_same_memory(&self, other: &Self) -> bool {

@@ -1,11 +1,12 @@
 //! Data movement and the work between shards against the reference, with our kernels and without.
 
-use ascend_sfa::backend::{Backend, MergeCandidates, MergePartials, Shard};
-use ascend_sfa::memory::{DType, Tensor};
+use ascend_sfa::Result;
+use ascend_sfa::backend::{Backend, MergeCandidates, MergePartials, Shard, reference};
+use ascend_sfa::memory::{DType, Tensor, View};
 use fastrand::Rng;
 
-use crate::emulator::{Emulator, Package};
-use crate::rig::{assert_close, compare, floats, identical, ints, npu, uniform, unwritten};
+use crate::emulator::{Counter, Emulator, Package};
+use crate::rig::{Strides, assert_close, compare, floats, identical, ints, npu, uniform, unwritten};
 
 fn both_paths(test: impl Fn(&mut dyn Backend, &mut Rng)) {
     let _emulator = Emulator::start();
@@ -61,6 +62,125 @@ fn slots_are_written_and_negative_ones_skipped() {
 }
 
 #[test]
+fn there_may_be_more_skipped_rows_than_slots() {
+    both_paths(|backend, rng| {
+        let mut slots = vec![-1; 300];
+        for (row, slot) in
+            rng.choose_multiple(0..300, 12).into_iter().zip([15, 0, 3, 4, 5, 6, 7, 8, 9, 10, 12, 1])
+        {
+            slots[row] = slot;
+        }
+        let [pages, rows, scale_pages, scales] = [
+            (DType::I8, &[1, 16, 128][..]),
+            (DType::I8, &[300, 128]),
+            (DType::F16, &[1, 16, 1]),
+            (DType::F16, &[300, 1]),
+        ]
+        .map(|(dtype, shape)| uniform(dtype, shape, rng));
+        let tensors = [pages, rows, scale_pages, scales, ints(&[300], &slots)];
+        compare(
+            backend,
+            &tensors,
+            |on, [a, b, c, d, slots]| on.write_slots(&[(a, b), (c, d)], slots),
+            identical,
+        );
+    });
+}
+
+#[test]
+fn pages_with_gaps_between_them_are_written_in_place() {
+    let emulator = Emulator::start();
+    let mut backend = npu(Package::V035, false).backend();
+    let rng = &mut Rng::with_seed(1);
+    let tensors = [
+        uniform(DType::Bf16, &[3, 20, 64], rng),
+        uniform(DType::Bf16, &[3, 64], rng),
+        ints(&[3], &[47, -1, 17]),
+    ];
+    let write = |on: &mut dyn Backend, [pages, rows, slots]: [View<'_>; 3]| {
+        on.write_slots(&[(pages.narrow(1, 0..16)?, rows)], slots)
+    };
+    let found = Strides::Dense.run(backend.as_mut(), &tensors, write).unwrap();
+    identical("padded pages", &found, &Strides::Dense.run(reference().as_mut(), &tensors, write).unwrap());
+    assert_eq!(emulator.count(Counter::Launches, None), 1);
+}
+
+#[test]
+fn lengths_are_gated_by_a_column_of_indices() {
+    let emulator = Emulator::start();
+    let mut backend = npu(Package::V035, false).backend();
+    let indices = ints(&[4, 3], &[5, 0, -1, 7, -1, -1, -1, -1, -1, 1, i32::MAX, 3]);
+    let tensors = [unwritten(DType::I32, &[4]), ints(&[4], &[16_777_217, 9, 4, i32::MAX]), indices];
+    compare(
+        backend.as_mut(),
+        &tensors,
+        |on, [gated, lengths, indices]| on.gate_lengths(gated, lengths, indices.narrow(1, 1..2)?),
+        |case, [gated, ..], _| {
+            assert_eq!(gated.as_slice::<i32>().unwrap(), [16_777_217, 0, 0, i32::MAX], "{case}")
+        },
+    );
+    assert_eq!(emulator.count(Counter::AiCpu, None), 0);
+}
+
+/// Runs `operation` once without our kernels, and returns tensor 0 beside the reference's. It must have
+/// launched `operator` more than once.
+fn in_several_parts<const N: usize>(
+    operator: &str,
+    tensors: &[Tensor; N],
+    operation: impl Fn(&mut dyn Backend, [View<'_>; N]) -> Result<()> + Copy,
+) -> [Tensor; 2] {
+    let emulator = Emulator::start();
+    let results = [npu(Package::V035, false).backend(), reference()]
+        .map(|mut backend| Strides::Padded.run(backend.as_mut(), tensors, operation).unwrap()[0].clone());
+    assert!(emulator.calls().iter().filter(|(_, name)| name == operator).count() > 1, "{operator}");
+    results
+}
+
+#[test]
+fn large_moves_go_in_pieces() {
+    // 1030 rows of 32 KB.
+    let rows = floats(DType::F32, &[1030, 8192], {
+        let mut values = 0..;
+        move || values.next().unwrap() as f32
+    });
+    let reversed: Vec<_> = (0..1030).rev().collect();
+    let tensors = [unwritten(DType::F32, rows.shape()), rows, ints(&[1030], &reversed)];
+    let results = [
+        in_several_parts("aclnnInplaceCopy", &tensors, |on, [to, from, _]| on.copy(to, from)),
+        in_several_parts("aclnnIndexSelect", &tensors, |on, [to, from, index]| {
+            on.gather_rows(to, from, index)
+        }),
+        in_several_parts("aclnnScatterNdUpdate", &tensors, |on, [to, from, index]| {
+            on.scatter_rows(to, from, index)
+        }),
+    ];
+    assert!(results.iter().all(|[found, expected]| found == expected));
+}
+
+#[test]
+fn built_in_glue_works_through_many_tokens_in_tiles() {
+    let rng = &mut Rng::with_seed(1);
+    let positions: Vec<_> = (0..1140 * 2048).map(|_| rng.i32(-1..1 << 26)).collect();
+    let tensors = [unwritten(DType::I32, &[1140, 2048]), ints(&[1140, 2048], &positions)];
+    let shard = Shard { index: 1, count: 3, interleave: 48 };
+    let [found, expected] =
+        in_several_parts("aclnnSort", &tensors, |on, [local, all]| on.remap(local, all, shard));
+    assert!(found == expected);
+
+    let shape = [2, 87, 128, 512];
+    let tensors = [
+        unwritten(DType::F16, &shape[1..]),
+        uniform(DType::F16, &shape, rng),
+        uniform(DType::F32, &shape[..3], rng),
+    ];
+    let [found, expected] =
+        in_several_parts("aclnnAttentionUpdate", &tensors, |on, [out, parts, part_lse]| {
+            on.merge_partials(&MergePartials { parts, part_lse, out, lse: None })
+        });
+    assert_close(&found, &expected, 5e-4, "merged in tiles");
+}
+
+#[test]
 fn rows_are_quantised_in_the_vendors_layouts() {
     both_paths(|backend, rng| {
         // With 127 / 64 the largest value of every group, no rounding is close to a tie. The last row is all
@@ -110,6 +230,7 @@ fn remapping_is_exact_beyond_the_integers_of_f32() {
         for (count, interleave, topk) in [(2, 16, 9), (2, 1, 64), (3, 96, 300), (16, 128, 2048)] {
             let mut positions: Vec<_> = (0..3 * topk).map(|_| rng.i32(-300..5000)).collect();
             positions[..3].copy_from_slice(&[16_777_217, i32::MAX, -1]);
+            positions[2 * topk..].iter_mut().for_each(|position| *position = rng.i32(1 << 24..));
             positions[topk..2 * topk].fill(-1);
             let tensors = [unwritten(DType::I32, &[3, topk]), ints(&[3, topk], &positions)];
             for index in [0, count - 1] {
@@ -128,7 +249,10 @@ fn remapping_is_exact_beyond_the_integers_of_f32() {
 #[test]
 fn candidates_merge_by_score_then_position() {
     both_paths(|backend, rng| {
-        for (shards, interleave, topk) in [(1, 16, 8), (2, 1, 33), (3, 16, 64)] {
+        // In the last case positions reach beyond the integers of f32.
+        for (shards, interleave, topk, spacing) in
+            [(1, 16, 8, 1), (2, 1, 33, 1), (3, 16, 64, 1), (3, 48, 9, 40_001)]
+        {
             let (mut candidates, mut scores) = (Vec::new(), Vec::new());
             for valid in (0..shards).flat_map(|_| [topk, 0, 2, topk - 1]) {
                 let locals = rng.choose_multiple(0..500, valid);
@@ -138,7 +262,7 @@ fn candidates_merge_by_score_then_position() {
                     1 => f32::NEG_INFINITY,
                     tying => f32::from(tying) - 6.0,
                 }));
-                candidates.extend((0..topk).map(|i| locals.get(i).copied().unwrap_or(-1)));
+                candidates.extend((0..topk).map(|i| locals.get(i).map_or(-1, |local| local * spacing)));
             }
             let shape = [shards, 4, topk];
             let tensors = [

@@ -3,11 +3,12 @@
 use ascend_sfa::plan::{CacheFormat, GraphShape, QuerySplit};
 use fastrand::Rng;
 
-use crate::common::ranks::{OnDevice, Runner, as_inputs, on_each_rank};
+use crate::common::ranks::{OnDevice, Runner, as_inputs, check, on_each_rank};
 use crate::common::trace::{Step, Trace};
 use crate::emulator::Package::V035;
 use crate::emulator::{Counter, Emulator};
-use crate::layer::{config, ranks};
+use crate::graphs;
+use crate::layer::{config, ranks, ties};
 
 /// Rank 0's launches and collectives in a layer with an indexer, then in one that shares its top-k.
 fn steady_decode(sizes: (usize, usize, usize), format: CacheFormat, kernels: bool) -> [(u64, u64); 2] {
@@ -28,9 +29,12 @@ fn steady_decode(sizes: (usize, usize, usize), format: CacheFormat, kernels: boo
         let (topk, out) = runner.outputs(2).unwrap();
 
         let count = |counter| emulator.count(counter, Some(rank as u32));
-        let host_side =
-            || [Counter::Uploads, Counter::Downloads, Counter::Syncs, Counter::Allocations].map(count);
-        let before = host_side();
+        let host_side = || {
+            [Counter::Uploads, Counter::Downloads, Counter::Syncs, Counter::Allocations, Counter::Memsets]
+                .map(count)
+        };
+        let mut expected = host_side();
+        expected[0] += 1;
         runner.load(&trace.steps[2]).unwrap();
         let layers = [0, 1].map(|index| {
             let (launches, collectives) = (count(Counter::Launches), count(Counter::Collectives));
@@ -40,11 +44,7 @@ fn steady_decode(sizes: (usize, usize, usize), format: CacheFormat, kernels: boo
                 .unwrap();
             (count(Counter::Launches) - launches, count(Counter::Collectives) - collectives)
         });
-        assert_eq!(
-            host_side(),
-            [before[0] + 1, before[1], before[2], before[3]],
-            "one upload, and nothing else"
-        );
+        assert_eq!(host_side(), expected, "one upload, and nothing else");
         layers
     });
     counted[0]
@@ -56,12 +56,81 @@ fn a_steady_decode_layer_keeps_its_launch_and_collective_counts() {
     let table = [
         ((1, 1, 1), plain, true, [(5, 0), (2, 0)]),
         ((2, 1, 2), plain, true, [(12, 2), (8, 2)]),
-        ((2, 1, 2), plain, false, [(30, 2), (15, 2)]),
+        ((2, 1, 2), plain, false, [(34, 2), (16, 2)]),
         ((2, 2, 4), plain, true, [(13, 3), (9, 3)]),
-        ((2, 2, 4), plain, false, [(37, 3), (22, 3)]),
-        ((2, 2, 4), int8, true, [(23, 3), (13, 3)]),
+        ((2, 2, 4), plain, false, [(41, 3), (23, 3)]),
+        ((2, 2, 4), int8, true, [(26, 3), (13, 3)]),
     ];
     let counted = table
         .map(|(sizes, format, kernels, _)| (sizes, format, kernels, steady_decode(sizes, format, kernels)));
     assert_eq!(counted, table);
+}
+
+/// Three layers with a sharded int8 indexer each, and the steps of the graph tests.
+fn three_scoring_layers() -> Trace {
+    let mut config = config((2, 1, 2), 2);
+    config.index_cache = CacheFormat::Int8;
+    let steps = graphs::trace(config).steps;
+    let lengths = [(14, 20), (4, 9), (60, 63)];
+    let mut trace =
+        Trace { steps, ..Trace::new(config, &[true; 3], &lengths, false, &mut Rng::with_seed(5)) };
+    // A graph's layers share one top-k tensor, so only alike layers can all be checked.
+    for sequence in &mut trace.sequences {
+        sequence.layers = vec![sequence.layers[0].clone(); 3];
+    }
+    trace
+}
+
+#[test]
+fn the_indexers_metadata_is_made_once_in_a_step_and_once_in_each_graph() {
+    let emulator = Emulator::start();
+    let trace = three_scoring_layers();
+    let ranks = ranks(&trace.config, V035, true);
+    on_each_rank(2, |rank| {
+        let (npu, communicator) = ranks.join(rank).unwrap();
+        let mut runner = Runner::new(&trace, rank, (npu.backend(), communicator)).unwrap();
+        runner.step(&trace.steps[0]).unwrap();
+        let tokens = runner.load(&trace.steps[1]).unwrap();
+        let inputs = runner.inputs(&tokens, 0);
+        let inputs: Vec<_> =
+            inputs.iter().map(|tensor| OnDevice::new(&mut runner.layer, tensor).unwrap()).collect();
+        let (topk, out) = runner.outputs(tokens.len()).unwrap();
+
+        let mut counted = emulator.count(Counter::AiCpu, Some(rank as u32));
+        let mut assert_made = |times: u64, when: &str| {
+            counted += times;
+            assert_eq!(emulator.count(Counter::AiCpu, Some(rank as u32)), counted, "{when}");
+        };
+        let forward = |runner: &mut Runner<'_>| {
+            runner.caches.iter().try_for_each(|cache| {
+                cache.with(|cache| {
+                    runner.layer.forward(&as_inputs(&inputs, true), cache, topk.view(), out.view())
+                })
+            })
+        };
+        forward(&mut runner).unwrap();
+        assert_made(1, "in the warm-up");
+        forward(&mut runner).unwrap();
+        assert_made(0, "for the same lists again");
+        runner.layer.backend().begin_step();
+        forward(&mut runner).unwrap();
+        assert_made(1, "when a step begins");
+        for _ in 0..2 {
+            npu.capture(|| forward(&mut runner)).unwrap();
+            assert_made(1, "in a capture");
+        }
+        forward(&mut runner).unwrap();
+        assert_made(1, "after a capture");
+        runner.layer.backend().synchronize().unwrap();
+    });
+}
+
+/// The emulator's indexer faults on metadata that was made from other lengths.
+#[test]
+fn layers_that_share_metadata_in_a_graph_see_each_replays_lengths() {
+    let _emulator = Emulator::start();
+    let trace = three_scoring_layers();
+    let ranks = ranks(&trace.config, V035, true);
+    let served = on_each_rank(2, |rank| graphs::serve_by_replay(&trace, &ranks, rank));
+    check(&trace, served, ties(&trace.config, V035));
 }

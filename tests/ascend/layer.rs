@@ -36,8 +36,11 @@ pub fn config((tp, pcp, dcp): (usize, usize, usize), shards: usize) -> LayerConf
     config
 }
 
+/// They merge by rounded scores where there are no others, so that this route is tested too.
 pub fn ranks(config: &LayerConfig, package: Package, kernels: bool) -> ThreadRanks {
-    ThreadRanks::new(&cann(package, kernels), &config.topology, None, Options::default()).unwrap()
+    let mut options = Options::default();
+    options.merge_rounded_scores = true;
+    ThreadRanks::new(&cann(package, kernels), &config.topology, None, options).unwrap()
 }
 
 /// Scores are exact in f32, but the int8 indexers round to f16 on the way and vllm-ascend 0.23 returns 16
@@ -66,7 +69,12 @@ fn run(trace: &Trace, package: Package, kernels: bool) -> HashSet<String> {
         assert_eq!(reported, counted, "rank {device} of {config:?}");
     }
     check(trace, served, ties(config, package));
-    emulator.calls().into_iter().map(|(_, name)| name).collect()
+
+    let calls: Vec<_> = emulator.calls().into_iter().map(|(_, name)| name).collect();
+    let metadata_launches = calls.iter().filter(|name| name.ends_with("Metadata")).count();
+    assert_eq!(emulator.count(Counter::AiCpu, None), metadata_launches as u64, "on the AI CPU: {config:?}");
+    assert_eq!(emulator.count(Counter::Memsets, None), 0, "{config:?}");
+    calls.into_iter().collect()
 }
 
 /// TP alone, PCP alone, DCP inside TP, DCP across PCP, and DCP over both, odd sizes included.
@@ -140,4 +148,53 @@ fn any_split_gives_the_single_device_result_with_vllm_ascend_0_23() {
 fn built_in_operators_alone_serve_every_topology_without_dcp() {
     let calls = sweep(BuiltIn, false, &[(1, 1, 1), (2, 1, 1), (1, 2, 1), (3, 1, 1), (1, 3, 1), (2, 2, 1)]);
     assert_called(&calls, &["aclnnSparseFlashAttention", "aclnnKvQuantSparseFlashAttention"]);
+}
+
+/// The new prompt's keys are gathered into one fresh page, whose slot list also has a -1 for every decode.
+#[test]
+fn a_short_prompt_joins_more_decodes_than_a_page_has_slots() {
+    const DECODES: usize = 20;
+    let mut config = config((1, 2, 2), 1);
+    config.limits.max_requests = DECODES + 1;
+    config.routing = Routing::new(Routes::Auto, QuerySplit::Off);
+    let mut lengths = vec![(2, 3); DECODES];
+    lengths.push((7, 7));
+    let prefill: Vec<_> = (0..DECODES).map(|sequence| (sequence, 0, 2)).collect();
+    let mixed: Vec<_> = (0..DECODES).map(|sequence| (sequence, 2, 1)).chain([(DECODES, 0, 7)]).collect();
+    run(&Trace::scripted(config, &lengths, &[&prefill, &mixed]), V035, true);
+}
+
+#[test]
+fn indexer_shards_select_the_true_best_of_close_scores_by_default() {
+    const LEN: usize = 120;
+    let config = config((2, 1, 2), 2);
+    let decodes: Vec<_> = (LEN - 4..LEN).map(|position| [(0, position, 1)]).collect();
+    let mut steps: Vec<&[_]> = vec![&[(0, 0, LEN - 4)]];
+    steps.extend(decodes.iter().map(|step| &step[..]));
+    let mut trace = Trace::scripted(config, &[(LEN - 4, LEN)], &steps);
+    // Each score is 1 + n / 4096 for another n, which is exact in f32. Some 32 neighbours tie in bf16.
+    let mut ranking: Vec<_> = (0..LEN).collect();
+    Rng::with_seed(1).shuffle(&mut ranking);
+    let layer = &mut trace.sequences[0].layers[0];
+    for (position, n) in ranking.into_iter().enumerate() {
+        layer.index_k[position].fill(0.0);
+        layer.index_k[position][..2].copy_from_slice(&[1.0, n as f32 / 4096.0]);
+        layer.index_q[position].fill(0.0);
+        layer.index_q[position][..2].fill(1.0);
+        layer.weights[position].fill(1.0);
+    }
+
+    let _emulator = Emulator::start();
+    let selections = |ranks: ThreadRanks, ties| check(&trace, serve(&trace, |rank| ranks.open(rank)), ties);
+    let by_default = |package| {
+        let ranks = ThreadRanks::new(&cann(package, false), &config.topology, None, Options::default());
+        selections(ranks.unwrap(), Ties::Within(0.0))
+    };
+    let exact = by_default(V035);
+    assert_eq!(by_default(V023), exact);
+    assert_ne!(
+        selections(ranks(&config, V023, false), ties(&config, V023)),
+        exact,
+        "the scores are not close"
+    );
 }

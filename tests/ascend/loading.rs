@@ -134,17 +134,24 @@ fn a_layer_that_the_operators_cannot_serve_is_refused_with_the_remedy() {
 fn candidates_are_merged_only_where_the_indexer_returns_scores() {
     let _emulator = Emulator::start();
     let (plain, int8) = (CacheFormat::Auto, CacheFormat::Int8);
-    for (package, format, scores) in
-        [(V035, plain, false), (V035, int8, true), (V023, plain, true), (V023, int8, false)]
-    {
+    for (package, format, exact, any) in [
+        (V035, plain, false, false),
+        (V035, int8, true, true),
+        (V023, plain, false, true),
+        (V023, int8, false, false),
+    ] {
         let mut config = deepseek(8, 1, 8);
         (config.topology, config.index_cache) = (config.topology.with_indexer_shards(4).unwrap(), format);
-        assert_eq!(npu(package, true).backend().accept(&config).unwrap().index_scores, scores);
-
+        let merges = |options| {
+            let npu = Npu::open(&cann(package, true), 0, options).unwrap();
+            npu.backend().accept(&config).unwrap().index_scores
+        };
         let mut options = Options::default();
+        assert_eq!(merges(options), exact);
+        options.merge_rounded_scores = true;
+        assert_eq!(merges(options), any);
         options.gather_index_keys = true;
-        let npu = Npu::open(&cann(package, true), 0, options).unwrap();
-        assert!(!npu.backend().accept(&config).unwrap().index_scores);
+        assert!(!merges(options));
     }
 }
 
@@ -153,10 +160,13 @@ fn a_package_that_rejects_the_trial_call_is_refused_at_start_up() {
     let (emulator, mut config) = (Emulator::start(), deepseek(8, 1, 8));
     config.topology = config.topology.with_indexer_shards(2).unwrap();
     for (operator, remedy) in
-        [("aclnnSparseFlashAttention", "DCP 1"), ("aclnnLightningIndexer", "gather_index_keys")]
+        [("aclnnSparseFlashAttention", "DCP 1"), ("aclnnLightningIndexer", "merge_rounded_scores")]
     {
         emulator.fail_named(&format!("{operator}GetWorkspaceSize"), 0);
-        let error = npu(V023, false).backend().accept(&config).unwrap_err().to_string();
+        let mut options = Options::default();
+        options.merge_rounded_scores = true;
+        let npu = Npu::open(&cann(V023, false), 0, options).unwrap();
+        let error = npu.backend().accept(&config).unwrap_err().to_string();
         assert!(error.contains(operator) && error.contains(remedy), "{error}");
     }
 }

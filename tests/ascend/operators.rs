@@ -1,12 +1,17 @@
 //! Attention and the indexers against the reference, on each installation.
 
+use std::fs;
+
+use ascend_sfa::backend::ascend::{Cann, Kernels, Location, Npu, Options};
 use ascend_sfa::backend::{Attend, Backend, IndexKeys, MainKeys, Rows, Select, Visible, reference};
 use ascend_sfa::memory::{DType, Tensor};
 use fastrand::Rng;
 
-use crate::emulator::Emulator;
+use crate::common::oracle::as_set;
 use crate::emulator::Package::{BuiltIn, V023, V035};
-use crate::rig::{Strides, assert_close, compare, ints, npu, uniform, unwritten};
+use crate::emulator::{self, Emulator, Package};
+use crate::layer::config;
+use crate::rig::{Strides, assert_close, assert_refused, cann, compare, ints, npu, uniform, unwritten};
 
 const PAGES: usize = 8;
 const TOPK: usize = 12;
@@ -140,6 +145,11 @@ fn heads_are_padded_to_a_count_that_the_operator_takes() {
         let case = Attention { dtype: DType::Bf16, heads: [3, 22], rope: 64, int8: false, lse: true };
         case.check(npu(V035, kernels).backend().as_mut(), &ROWS[..1]);
     }
+    // A whole model's heads, in a group for each TP rank.
+    for (package, heads, int8) in [(V035, [8, 12], true), (V023, [8, 12], true), (BuiltIn, [16, 8], false)] {
+        let case = Attention { dtype: DType::Bf16, heads, rope: 64, int8, lse: false };
+        case.check(npu(package, true).backend().as_mut(), &ROWS[..1]);
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -149,23 +159,28 @@ struct Indexing {
     int8: bool,
     scores: bool,
     own_counts: bool,
+    /// Whether the queries come as int8.
+    quantised: bool,
 }
 
 impl Indexing {
     fn check(self, backend: &mut dyn Backend, rows: &[(i32, i32)]) {
-        let (Self { heads, weights, int8, scores, own_counts }, rng) = (self, &mut Rng::with_seed(3));
+        let Self { heads, weights, int8, scores, own_counts, quantised } = self;
+        let rng = &mut Rng::with_seed(3);
         let keys = uniform(if int8 { DType::I8 } else { DType::Bf16 }, &[PAGES, 16, 128], rng);
         let scales = crate::rig::floats(DType::F16, &[PAGES, 16, 1], || 0.01 + 0.01 * rng.f32());
-        let (q, weights) =
-            (uniform(DType::Bf16, &[TOKENS, heads, 128], rng), uniform(weights, &[TOKENS, heads], rng));
+        let q = uniform(if quantised { DType::I8 } else { DType::Bf16 }, &[TOKENS, heads, 128], rng);
+        let weights = uniform(weights, &[TOKENS, heads], rng);
         let ((row_of, seen), [table, ends, lens]) = (visible(rows, false), tables(rows));
         let counts: Vec<_> = seen.iter().map(|&len| rng.i32(len / 2..=len)).collect();
         let (counts, row_of) = (ints(&[TOKENS], &counts), ints(&[TOKENS], &row_of));
         let outputs = |topk| (unwritten(DType::I32, &[TOKENS, topk]), unwritten(DType::F32, &[TOKENS, topk]));
         let (indices, values) = outputs(TOPK);
-        let mut tensors = [indices, values, q, weights, keys, scales, table, ends, lens, counts, row_of];
+        let q_scales = crate::rig::floats(DType::F16, &[TOKENS, heads], || 0.01 + 0.01 * rng.f32());
+        let mut tensors =
+            [indices, values, q, weights, keys, scales, table, ends, lens, counts, row_of, q_scales];
         let select = |with_scores: bool| {
-            move |on: &mut dyn Backend, views: [ascend_sfa::memory::View<'_>; 11]| {
+            move |on: &mut dyn Backend, views: [ascend_sfa::memory::View<'_>; 12]| {
                 let [
                     indices,
                     values,
@@ -178,8 +193,9 @@ impl Indexing {
                     seq_lens,
                     counts,
                     rows,
+                    q_scales,
                 ] = views;
-                on.select(&Select {
+                let op = Select {
                     q,
                     weights,
                     cache: IndexKeys { keys, scales: int8.then_some(scales) },
@@ -188,7 +204,8 @@ impl Indexing {
                     indices,
                     scores: with_scores.then_some(values),
                     planned_pairs: 0,
-                })
+                };
+                if quantised { on.select_quantized(&op, q_scales) } else { on.select(&op) }
             }
         };
         // With room for every key, the reference lists each one's score by position.
@@ -231,12 +248,107 @@ fn indexers_choose_the_best_keys() {
     for package in [V035, V023, BuiltIn] {
         let mut backend = npu(package, false).backend();
         for (int8, own_counts) in [(false, false), (false, true), (true, false), (true, true)] {
-            let case = Indexing { heads: 5, weights: DType::F32, int8, scores: false, own_counts };
+            let case =
+                Indexing { heads: 5, weights: DType::F32, int8, scores: false, own_counts, quantised: false };
             case.check(backend.as_mut(), &ROWS);
             let scores = matches!((package, int8), (V035, true) | (V023, false));
             Indexing { heads: 32, weights: DType::Bf16, scores, ..case }.check(backend.as_mut(), &ROWS);
         }
     }
+}
+
+#[test]
+fn int8_queries_and_unquantised_ones_take_turns_on_one_backend() {
+    let _emulator = Emulator::start();
+    for package in [V035, V023, BuiltIn] {
+        let mut backend = npu(package, false).backend();
+        for (heads, weights, sharded) in
+            [(32, DType::Bf16, false), (64, DType::F16, true), (5, DType::F32, true)]
+        {
+            let scores = sharded && package == V035;
+            let case = Indexing { heads, weights, int8: true, scores, own_counts: sharded, quantised: true };
+            case.check(backend.as_mut(), &ROWS);
+            let plain =
+                Indexing { weights: DType::Bf16, int8: false, scores: false, quantised: false, ..case };
+            plain.check(backend.as_mut(), &ROWS);
+        }
+    }
+}
+
+#[test]
+fn the_built_in_int8_indexer_gets_32_heads_unpadded() {
+    let emulator = Emulator::start();
+    let record = tempfile::NamedTempFile::new().unwrap();
+    emulator.set("record", record.path().to_str().unwrap());
+    let case = Indexing {
+        heads: 32,
+        weights: DType::Bf16,
+        int8: true,
+        scores: false,
+        own_counts: false,
+        quantised: false,
+    };
+    case.check(npu(V035, false).backend().as_mut(), &ROWS);
+    let calls = fs::read_to_string(record.path()).unwrap();
+    let unpadded = format!(" QuantLightningIndexer 2:{TOKENS},32,128 ");
+    assert!(!calls.is_empty() && calls.lines().all(|call| call.contains(&unpadded)), "{calls}");
+}
+
+/// A copy of a package with device code for one family of chips, and with this `version.info`.
+fn built_for(package: Package, family: &str, version: &str) -> (tempfile::TempDir, Cann) {
+    let original = emulator::package(package).unwrap();
+    let copy = tempfile::tempdir().unwrap();
+    let library = "op_api/lib/libcust_opapi.so";
+    for folder in
+        ["op_api/lib", "op_impl/ai_core/tbe/kernel/config", &format!("op_impl/ai_core/tbe/kernel/{family}")]
+    {
+        fs::create_dir_all(copy.path().join(folder)).unwrap();
+    }
+    fs::copy(original.join(library), copy.path().join(library)).unwrap();
+    std::os::unix::fs::symlink(original.join("op_api/include"), copy.path().join("op_api/include")).unwrap();
+    fs::write(copy.path().join("version.info"), version).unwrap();
+    let mut location = Location::new(emulator::home(BuiltIn), Kernels::Off);
+    location.packages = Some(vec![copy.path().into()]);
+    let cann = Cann::load(&location).unwrap();
+    (copy, cann)
+}
+
+#[test]
+fn a_package_for_another_chip_is_left_out() {
+    let _emulator = Emulator::start();
+    let case = Attention { dtype: DType::Bf16, heads: [1, 2], rope: 64, int8: false, lse: false };
+    for package in [V035, V023] {
+        let (_folder, cann) = built_for(package, "ascend910_93", "");
+        let mut backend = Npu::open(&cann, 0, Options::default()).unwrap().backend();
+        backend.accept(&config((2, 1, 1), 1)).unwrap();
+        case.check(backend.as_mut(), &ROWS);
+        assert_refused(backend.accept(&config((2, 1, 2), 1)), &["DCP", "ascend910_93 only", "Ascend910B"]);
+        assert!(
+            cann.report().iter().any(|(label, text)| *label == "not used" && text.contains("ascend910_93"))
+        );
+
+        let (_folder, cann) = built_for(package, "ascend910b", "");
+        let mut backend = Npu::open(&cann, 0, Options::default()).unwrap().backend();
+        Attention { lse: true, ..case }.check(backend.as_mut(), &ROWS);
+    }
+}
+
+#[test]
+fn the_edition_tells_packages_versions_and_merge_options_apart_but_not_paths() {
+    let _emulator = Emulator::start();
+    let edition = |cann: &Cann, options| Npu::open(cann, 0, options).unwrap().backend().edition();
+    let of_version = |version| edition(&built_for(V035, "ascend910b", version).1, Options::default());
+    let mut rounding = Options::default();
+    rounding.merge_rounded_scores = true;
+    let editions = [
+        of_version("custom_opp_compiler_version=9.2.1\n"),
+        of_version("custom_opp_compiler_version=9.2.0\n"),
+        edition(&cann(BuiltIn, true), Options::default()),
+        edition(&cann(V023, true), Options::default()),
+        edition(&cann(V023, true), rounding),
+    ];
+    assert!((1..editions.len()).all(|i| !editions[..i].contains(&editions[i])), "{editions:#?}");
+    assert_eq!(of_version("custom_opp_compiler_version=9.2.1"), editions[0]);
 }
 
 #[test]
@@ -255,8 +367,48 @@ fn outputs_are_written_when_no_row_has_keys() {
                 int8: package == V035,
                 scores: true,
                 own_counts: false,
+                quantised: false,
             };
             case.check(backend.as_mut(), rows);
         }
     }
+}
+
+/// The lengths change on the device between two calls, and nothing says so. Metadata that was kept from the
+/// first would fault.
+#[test]
+fn a_direct_caller_gets_new_metadata_in_every_call() {
+    let _emulator = Emulator::start();
+    let rng = &mut Rng::with_seed(4);
+    let tensors = [
+        unwritten(DType::I32, &[1, TOPK]),
+        unwritten(DType::F32, &[1, TOPK]),
+        uniform(DType::Bf16, &[1, 32, 128], rng),
+        uniform(DType::Bf16, &[1, 32], rng),
+        uniform(DType::I8, &[1, 16, 128], rng),
+        uniform(DType::F16, &[1, 16, 1], rng),
+        // The table, the query's end, the length, and the length to come.
+        ints(&[4, 1], &[0, 1, 9, 3]),
+    ];
+    let mut backend = npu(V035, false).backend();
+    let [indices, ..] = Strides::Dense
+        .run(backend.as_mut(), &tensors, |on, [indices, scores, q, weights, keys, scales, lists]| {
+            let list = |at: usize| lists.narrow(0, at..at + 1)?.remove_axis(0);
+            let op = Select {
+                q,
+                weights,
+                cache: IndexKeys { keys, scales: Some(scales) },
+                rows: Rows::new(lists.narrow(0, 0..1)?, list(1)?, list(2)?),
+                visible: None,
+                indices,
+                scores: Some(scores),
+                planned_pairs: 0,
+            };
+            on.begin_step();
+            on.select(&op)?;
+            on.copy(list(2)?, list(3)?)?;
+            on.select(&op)
+        })
+        .unwrap();
+    assert_eq!(as_set(indices.as_slice().unwrap()), [0, 1, 2]);
 }

@@ -34,6 +34,8 @@ pub enum Counter {
     Allocations,
     /// Calls of `aclrtMemsetAsync`, which are launches too.
     Memsets,
+    /// Operators that run on the AI CPU, wholly or in part.
+    AiCpu,
     Replays,
     ScoredPairs,
     RecvBytes,

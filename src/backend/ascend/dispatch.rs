@@ -2,23 +2,31 @@
 
 use std::sync::Arc;
 
-use super::{Options, attend, glue, installation, limits, movement, select};
+use super::splits::StepSplits;
+use super::{Options, attend, glue, installation, limits, movement, scratch, select};
 use crate::backend::{Attend, Backend, MergeCandidates, MergePartials, Select, Shard, Support, sealed};
 use crate::cann::{Job, Memory, Queue, Scratch, StepRecord};
 use crate::error::{Result, ensure, ensure_size};
 use crate::memory::{Buffer, DType, Device, View};
-use crate::plan::{LayerConfig, MAX_TOPK, packed_row_bytes};
+use crate::plan::{CacheFormat, LayerConfig, MAX_TOPK, packed_row_bytes};
 
 pub struct Ascend {
     queue: Arc<Queue>,
     scratch: Scratch,
+    splits: StepSplits,
     options: Options,
     scored_pairs: u64,
 }
 
 impl Ascend {
     pub fn new(queue: Arc<Queue>, options: Options) -> Self {
-        Self { scratch: Scratch::new(&queue), queue, options, scored_pairs: 0 }
+        Self {
+            scratch: Scratch::new(&queue),
+            splits: StepSplits::new(&queue),
+            queue,
+            options,
+            scored_pairs: 0,
+        }
     }
 
     /// Queues `work`, unless `output` has no elements.
@@ -27,6 +35,17 @@ impl Ascend {
             return Ok(());
         }
         self.queue.run(|| work(&mut Job::new(&self.queue, &mut self.scratch)?))
+    }
+
+    fn select_with(&mut self, op: &Select<'_>, q_scales: Option<View<'_>>) -> Result<()> {
+        if op.indices.extent() > 0 {
+            self.queue.run(|| {
+                let mut job = Job::new(&self.queue, &mut self.scratch)?;
+                select::select(&mut job, &mut self.splits, op, q_scales)
+            })?;
+        }
+        self.scored_pairs += op.planned_pairs;
+        Ok(())
     }
 
     /// Checks a move of the rows of `listed` to or from those of `indexed`.
@@ -48,6 +67,49 @@ impl Ascend {
 }
 
 impl sealed::Sealed for Ascend {
+    fn edition(&self) -> String {
+        // These options decide which collectives a sharded indexer makes.
+        let Options { gather_index_keys, merge_rounded_scores, .. } = self.options;
+        let operators = self.queue.libraries.operators.edition();
+        format!(
+            "{operators}; gather_index_keys {gather_index_keys}, merge_rounded_scores {merge_rounded_scores}"
+        )
+    }
+
+    fn begin_step(&mut self) {
+        self.splits.clear();
+    }
+
+    fn reserve_scratch(&mut self, config: &LayerConfig, workspace_bytes: usize) -> Result<usize> {
+        config.check()?;
+        let size = scratch::size(&self.queue.libraries, config, workspace_bytes)?;
+        let keeps_splits =
+            config.index_cache == CacheFormat::Int8 && self.queue.libraries.operators.scoring_indexer.is_ok();
+        self.queue.run(|| {
+            self.queue
+                .refuse_in_capture("reserving scratch memory", "create the layer before the capture")?;
+            let mut bytes = self.scratch.reserve(size)?;
+            if keeps_splits {
+                self.splits.reserve()?;
+                bytes += StepSplits::BYTES;
+            }
+            Ok(bytes)
+        })
+    }
+
+    fn select_quantized(&mut self, op: &Select<'_>, q_scales: View<'_>) -> Result<()> {
+        op.check_quantized(q_scales, self.device())?;
+        self.select_with(op, Some(q_scales))
+    }
+
+    fn gate_lengths(&mut self, gated: View<'_>, lengths: View<'_>, first: View<'_>) -> Result<()> {
+        let tokens = lengths.dim(0);
+        self.device().input("lengths", lengths, DType::I32, &[tokens])?;
+        self.device().input("first", first, DType::I32, &[tokens, 1])?;
+        self.device().output("gated", gated, DType::I32, &[tokens])?;
+        self.job(gated, |job| glue::gate_lengths(job, gated.into(), lengths.into(), first.into()))
+    }
+
     fn note_step(&mut self, step: &StepRecord, cache_blocks: usize) {
         self.queue.note_step(step, cache_blocks);
     }
@@ -103,6 +165,8 @@ impl Backend for Ascend {
     }
 
     fn upload(&mut self, target: View<'_>, source: &[u8]) -> Result<()> {
+        // The target may be a step's lists.
+        self.splits.clear();
         self.queue.run(|| self.scratch.staging.upload(target, source))
     }
 
@@ -123,13 +187,13 @@ impl Backend for Ascend {
     fn gather_rows(&mut self, target: View<'_>, source: View<'_>, index: View<'_>) -> Result<()> {
         self.check_sides(target, source)?;
         self.check_rows(target, source, index)?;
-        self.job(target, |job| job.gather_rows(target.into(), source.into(), index.into()))
+        self.job(target, |job| movement::gather_rows(job, target.into(), source.into(), index.into()))
     }
 
     fn scatter_rows(&mut self, target: View<'_>, source: View<'_>, index: View<'_>) -> Result<()> {
         self.check_sides(target, source)?;
         self.check_rows(source, target, index)?;
-        self.job(source, |job| job.scatter_rows(target.into(), source.into(), index.into()))
+        self.job(source, |job| movement::scatter_rows(job, target.into(), source.into(), index.into()))
     }
 
     fn write_slots(&mut self, planes: &[(View<'_>, View<'_>)], slots: View<'_>) -> Result<()> {
@@ -176,9 +240,7 @@ impl Backend for Ascend {
 
     fn select(&mut self, op: &Select<'_>) -> Result<()> {
         op.check(self.device())?;
-        self.job(op.indices, |job| select::select(job, op))?;
-        self.scored_pairs += op.planned_pairs;
-        Ok(())
+        self.select_with(op, None)
     }
 
     fn merge_candidates(&mut self, op: &MergeCandidates<'_>) -> Result<()> {

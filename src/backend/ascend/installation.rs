@@ -19,14 +19,20 @@ pub const ASSUMPTIONS: &[(&str, &str)] = &[
         "offset views",
         "operators honour a tensor's offset and strides, and write nothing outside an output's view",
     ),
-    ("negative slots", "aclnnScatterPaKvCache skips a negative slot, and writes rows as short as 2 bytes"),
+    (
+        "negative slots",
+        "aclnnScatterPaKvCache skips a negative slot, honours the stride of pages, and writes rows as short as 2 bytes",
+    ),
     (
         "empty rows",
         "the attention and indexer operators accept a request without queries anywhere in a batch",
     ),
-    ("integer arithmetic", "aclnnFloorDivides and aclnnAdd are exact on int32, also above 2^24"),
+    ("integer arithmetic", "int32 sums and products, and division by an int64 scalar, are exact above 2^24"),
     ("zero rows", "aclnnDynamicQuant gives an all-zero row the scale 0"),
-    ("scores on A2", "vllm-ascend 0.35's int8 indexer returns f32 scores on A2, as it does on A3"),
+    (
+        "f32 scores",
+        "vllm-ascend 0.35's int8 indexer returns f32 scores in a mode that its source calls private",
+    ),
     ("device kernels", "our kernels compile with bisheng and behave as they do on the simulator"),
     (
         "uneven collectives",

@@ -5,7 +5,8 @@ use std::fmt::Display;
 use super::Options;
 use crate::backend::Support;
 use crate::cann::{
-    AttentionCall, IndexerCall, Job, Operators, Origin, PackedAttention, PagedRows, Softmax, Type, installed,
+    AttentionCall, IndexerCall, Job, Operators, Origin, PackedAttention, PagedRows, QuantIndexer, Softmax,
+    Type, installed,
 };
 use crate::error::{Error, Result};
 use crate::memory::DType;
@@ -16,9 +17,14 @@ pub const MAX_COUNT: usize = 1 << 24;
 const LATENT_DIM: usize = 512;
 const ROPE_DIM: usize = 64;
 const INDEX_DIM: usize = 128;
-const MAX_HEADS: usize = 128;
+pub const MAX_HEADS: usize = 128;
 const MAX_INDEX_HEADS: usize = 64;
-const NEWER_PACKAGE: &str = "put the operator package of vllm-ascend 0.35 in ASCEND_CUSTOM_OPP_PATH";
+
+/// The remedy where an operator package is lacking or too old.
+fn newer_package(operators: &Operators) -> &str {
+    let usual = "put the operator package of vllm-ascend 0.35 in ASCEND_CUSTOM_OPP_PATH";
+    operators.passed_over.first().map_or(usual, String::as_str)
+}
 
 fn require(holds: bool, what: impl Display, remedy: impl Display) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::unsupported(format_args!("{what} on an NPU"), remedy)) }
@@ -64,7 +70,7 @@ pub struct AttentionSizes {
     pub lse: bool,
 }
 
-fn attention_origin(operators: &Operators, packed: bool) -> Result<Origin> {
+pub fn attention_origin(operators: &Operators, packed: bool) -> Result<Origin> {
     Ok(match packed {
         false => installed(&operators.attention)?.origin,
         true => match installed(&operators.packed_attention)? {
@@ -83,7 +89,7 @@ pub fn attention_heads(operators: &Operators, sizes: &AttentionSizes) -> Result<
     pages(block_size)?;
     let origin = attention_origin(operators, packed)?;
     match rope_dim {
-        0 => require(origin == Origin::Renamed, "rope_dim 0 with these operators", NEWER_PACKAGE)?,
+        0 => require(origin == Origin::Renamed, "rope_dim 0 with these operators", newer_package(operators))?,
         _ => fixed_width("rope_dim", rope_dim, ROPE_DIM)?,
     }
     let remedy = format_args!("its operators take {MAX_HEADS}; raise TP, or lower DCP");
@@ -91,7 +97,7 @@ pub fn attention_heads(operators: &Operators, sizes: &AttentionSizes) -> Result<
     require(
         !lse || origin != Origin::BuiltIn,
         "log-sum-exp from CANN's built-in attention, which DCP needs,",
-        format_args!("use DCP 1, or {NEWER_PACKAGE}"),
+        format_args!("use DCP 1, or {}", newer_package(operators)),
     )?;
     Ok(match (origin, packed) {
         (Origin::Renamed, true) => heads,
@@ -100,14 +106,42 @@ pub fn attention_heads(operators: &Operators, sizes: &AttentionSizes) -> Result<
     })
 }
 
+impl AttentionSizes {
+    /// A layer's call with `heads` heads.
+    pub fn of(config: &LayerConfig, heads: usize) -> Self {
+        Self {
+            dtype: config.dtype,
+            heads,
+            latent_dim: config.shape.latent_dim,
+            rope_dim: config.shape.rope_dim,
+            block_size: config.topology.block_size(),
+            packed: config.kv_cache == CacheFormat::Int8,
+            lse: config.topology.dcp() > 1,
+        }
+    }
+}
+
 pub struct IndexerSizes {
-    pub dtype: DType,
     pub heads: usize,
     pub width: usize,
     pub topk: usize,
     pub block_size: usize,
     pub int8: bool,
     pub scores: bool,
+}
+
+impl IndexerSizes {
+    /// A layer's call without scores, on a cache of this format.
+    pub fn of(config: &LayerConfig, format: CacheFormat) -> Self {
+        Self {
+            heads: config.shape.index_heads,
+            width: config.shape.index_dim,
+            topk: config.shape.topk,
+            block_size: config.topology.block_size(),
+            int8: format == CacheFormat::Int8,
+            scores: false,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -119,8 +153,7 @@ pub enum Indexer {
 
 /// The operator to use, and the heads that it must be given.
 pub fn indexer(operators: &Operators, sizes: &IndexerSizes) -> Result<(Indexer, usize)> {
-    let &IndexerSizes { dtype, heads, width, topk, block_size, int8, scores } = sizes;
-    activations(dtype)?;
+    let &IndexerSizes { heads, width, topk, block_size, int8, scores } = sizes;
     fixed_width("index_dim", width, INDEX_DIM)?;
     pages(block_size)?;
     let remedy = format_args!("its indexers take {MAX_INDEX_HEADS}; use the cpu backend");
@@ -139,63 +172,57 @@ pub fn indexer(operators: &Operators, sizes: &IndexerSizes) -> Result<(Indexer, 
     if scores || (operators.quant_indexer.is_err() && operators.scoring_indexer.is_ok()) {
         return installed(&operators.scoring_indexer).map(|_| (Indexer::Scoring, heads.next_multiple_of(32)));
     }
-    installed(&operators.quant_indexer).map(|_| (Indexer::Quant, MAX_INDEX_HEADS))
+    Ok(match installed(&operators.quant_indexer)? {
+        QuantIndexer::BuiltIn(_) => (Indexer::Quant, heads),
+        QuantIndexer::Package(_) => (Indexer::Quant, MAX_INDEX_HEADS),
+    })
 }
 
 pub fn accept(job: &mut Job<'_>, config: &LayerConfig, options: Options) -> Result<Support> {
-    let (LayerConfig { topology, shape, dtype, .. }, operators) = (*config, &job.libraries().operators);
-    let attention = AttentionSizes {
-        dtype,
-        heads: config.local_heads() * topology.dcp_head_groups(),
-        latent_dim: shape.latent_dim,
-        rope_dim: shape.rope_dim,
-        block_size: topology.block_size(),
-        packed: config.kv_cache == CacheFormat::Int8,
-        lse: topology.dcp() > 1,
-    };
+    let LayerConfig { topology, shape, dtype, .. } = *config;
+    let operators = &job.libraries().operators;
+    let attention = AttentionSizes::of(config, config.local_heads() * topology.dcp_head_groups());
     attention_heads(operators, &attention)?;
-    let mut indexing = IndexerSizes {
-        dtype,
-        heads: shape.index_heads,
-        width: shape.index_dim,
-        topk: shape.topk,
-        block_size: topology.block_size(),
-        int8: config.index_cache == CacheFormat::Int8,
-        scores: false,
-    };
-    indexer(operators, &indexing)?;
+    indexer(operators, &IndexerSizes::of(config, config.index_cache))?;
     if job.libraries().kernels.is_err() {
         built_in_merge(topology.dcp(), shape.latent_dim)?;
     }
     // A package that reuses CANN's name may also have kept its refusal of log-sum-exp over a paged cache.
     if attention.lse && !attention.packed && attention_origin(operators, false)? == Origin::Package {
-        let remedy = format_args!("DCP needs log-sum-exp over a paged cache: use DCP 1, or {NEWER_PACKAGE}");
+        let package = newer_package(operators);
+        let remedy = format_args!("DCP needs log-sum-exp over a paged cache: use DCP 1, or {package}");
         probe(job, dtype.into(), probe_attention, remedy)?;
     }
+    Ok(Support { index_scores: topology.indexer_shards() > 1 && merges_by_scores(job, config, options)? })
+}
 
-    if topology.indexer_shards() == 1 {
-        return Ok(Support { index_scores: false });
-    }
-    indexing.scores = true;
-    let scores = match indexer(operators, &indexing) {
-        _ if options.gather_index_keys => Err("the options ask for it"),
-        Err(_) => Err("the loaded indexer returns no scores"),
-        Ok((Indexer::Plain, _)) => {
-            let remedy = "Indexer shards need scores: use one shard, or set `gather_index_keys`";
-            probe(job, dtype.into(), probe_indexer, remedy)?;
-            Ok(dtype)
-        }
-        Ok(_) => Ok(DType::F32),
-    };
-    match &scores {
-        Ok(DType::F32) => log::info!("indexer shards merge their candidates by exact f32 scores"),
-        Ok(rounded) => log::warn!(
-            "indexer shards merge their candidates by {rounded} scores, so keys that tie after that \
-             rounding may be chosen differently than on one device; `gather_index_keys` avoids it"
+/// Whether indexer shards may score their own keys and merge the candidates. If not, the keys are gathered.
+fn merges_by_scores(job: &mut Job<'_>, config: &LayerConfig, options: Options) -> Result<bool> {
+    let dtype = config.dtype;
+    let sizes = IndexerSizes { scores: true, ..IndexerSizes::of(config, config.index_cache) };
+    let gathered = "the sharded indexer cache is gathered for each step, because";
+    match indexer(&job.libraries().operators, &sizes) {
+        _ if options.gather_index_keys => log::info!("{gathered} the options ask for it"),
+        Err(_) => log::warn!("{gathered} the loaded indexer returns no scores"),
+        Ok((Indexer::Plain, _)) if !options.merge_rounded_scores => log::warn!(
+            "{gathered} the loaded indexer rounds its scores to {dtype}; the option `merge_rounded_scores` \
+             moves fewer bytes, but may select other keys than one device"
         ),
-        Err(reason) => log::warn!("the sharded indexer cache is gathered for each step, because {reason}"),
+        Ok((Indexer::Plain, _)) => {
+            let remedy = "Merging indexer shards needs scores: leave out `merge_rounded_scores`";
+            probe(job, dtype.into(), probe_indexer, remedy)?;
+            log::warn!(
+                "indexer shards merge their candidates by {dtype} scores, as `merge_rounded_scores` allows, \
+                 so keys that tie after that rounding may be chosen differently than on one device"
+            );
+            return Ok(true);
+        }
+        Ok(_) => {
+            log::info!("indexer shards merge their candidates by exact f32 scores");
+            return Ok(true);
+        }
     }
-    Ok(Support { index_scores: scores.is_ok() })
+    Ok(false)
 }
 
 /// Has the operator check a one-token call, without launching it.

@@ -20,7 +20,10 @@ mod limits;
 mod movement;
 #[allow(unsafe_code)]
 mod npu;
+mod paged;
+mod scratch;
 mod select;
+mod splits;
 
 pub use installation::{ASSUMPTIONS, Cann, Kernels, Location};
 pub use npu::{Graph, Npu, Options};

@@ -1,6 +1,6 @@
 //! Cache writes, quantisation, and the copies that give operators the layouts they need.
 
-use crate::cann::{Job, Tensor, Type};
+use crate::cann::{Job, Scalar, Tensor, Type};
 use crate::error::Result;
 use crate::memory::View;
 use crate::plan::QUANT_GROUP;
@@ -9,6 +9,9 @@ use crate::plan::QUANT_GROUP;
 #[derive(Clone, Copy)]
 pub enum Needs {
     Dense,
+    /// Gaps on axis 0 only.
+    DenseItems,
+    /// Gaps on any axis but the last.
     DenseRows,
 }
 
@@ -18,6 +21,7 @@ impl Needs {
         let tensor = tensor.into();
         let fits = match self {
             Self::Dense => tensor.is_dense(),
+            Self::DenseItems => tensor.has_dense_items(),
             Self::DenseRows => tensor.has_dense_rows(),
         };
         if fits { Ok(tensor) } else { job.temporary(tensor.dtype(), tensor.shape()) }
@@ -41,32 +45,76 @@ pub fn deliver(job: &mut Job<'_>, target: impl Into<Tensor>, source: Tensor) -> 
 pub fn padded_heads(job: &mut Job<'_>, dtype: Type, shape: [usize; 3], filled: usize) -> Result<Tensor> {
     let padded = job.temporary(dtype, &shape)?;
     if filled < shape[1] {
-        job.set_bytes(padded, 0)?;
+        job.fill(padded, Scalar::Int(0))?;
     }
     Ok(padded)
 }
 
+pub fn gather_rows(job: &mut Job<'_>, target: Tensor, source: Tensor, index: Tensor) -> Result<()> {
+    let source = Needs::Dense.input(job, source)?;
+    job.gather_rows(target, source, index)
+}
+
+pub fn scatter_rows(job: &mut Job<'_>, target: Tensor, source: Tensor, index: Tensor) -> Result<()> {
+    let staged = Needs::DenseItems.input(job, target)?;
+    job.scatter_rows(staged, source, index)?;
+    deliver(job, target, staged)
+}
+
+/// One plane of a cache write, as the operator can take it.
+#[derive(Clone, Copy)]
+struct PlaneWrite {
+    target: Tensor,
+    /// `target`, or a stand-in that begins with its pages.
+    pages: Tensor,
+    rows: Tensor,
+}
+
+impl PlaneWrite {
+    fn stage(job: &mut Job<'_>, target: Tensor, rows: Tensor) -> Result<Self> {
+        let [held, block_size, width] = target.dims();
+        // The operator wants a slot for every row, also for those that it skips.
+        let wanted = rows.dim(0).div_ceil(block_size);
+        let pages = if wanted <= held {
+            Needs::DenseItems.input(job, target)?
+        } else {
+            let roomy = job.temporary(target.dtype(), &[wanted, block_size, width])?;
+            job.copy(roomy.narrow(0, 0..held), target)?;
+            roomy
+        };
+        Ok(Self { target, pages, rows: Needs::Dense.input(job, rows)? })
+    }
+
+    fn finish(self, job: &mut Job<'_>) -> Result<()> {
+        deliver(job, self.target, self.pages.narrow(0, 0..self.target.dim(0)))
+    }
+}
+
 /// One launch writes both planes. It always takes two of one type, so a lone plane is passed twice.
 pub fn write_slots(job: &mut Job<'_>, planes: &[(View<'_>, View<'_>)], slots: Tensor) -> Result<()> {
-    let mut staged = Vec::with_capacity(2);
-    for &(pages, rows) in planes.iter().filter(|(pages, _)| pages.extent() > 0) {
-        staged.push((pages, Needs::DenseRows.input(job, pages)?, Needs::DenseRows.input(job, rows)?));
+    let mut writes = [None; 2];
+    for (write, &(pages, rows)) in writes.iter_mut().zip(planes).filter(|(_, (pages, _))| pages.extent() > 0)
+    {
+        *write = Some(PlaneWrite::stage(job, pages.into(), rows.into())?);
     }
-    let (Some(&first), Some(&last)) = (staged.first(), staged.last()) else { return Ok(()) };
-    let mut pair = [first, last].map(|(_, pages, rows)| (pages, rows));
-    if first.1.dtype() != last.1.dtype() || first.1.dtype().size() > 2 {
+    let Some(first) = writes[0].or(writes[1]) else { return Ok(()) };
+    let last = writes[1].unwrap_or(first);
+    let mut pair = [first, last].map(|write| (write.pages, write.rows));
+    if first.rows.dtype() != last.rows.dtype() || first.rows.dtype().size() > 2 {
         pair = pair.map(|(pages, rows)| (pages.as_bytes(), rows.as_bytes()));
     }
     job.scatter_pages(pair, slots)?;
-    staged.into_iter().try_for_each(|(target, pages, _)| deliver(job, target, pages))
+    writes.into_iter().flatten().try_for_each(|write| write.finish(job))
 }
 
 pub fn pack_int8(job: &mut Job<'_>, packed: Tensor, latent: Tensor, rope: Tensor) -> Result<()> {
-    let (tokens, width) = (latent.dim(0), latent.dim(1));
-    let (groups, by_group) = (width / QUANT_GROUP, [tokens * width / QUANT_GROUP, QUANT_GROUP]);
-    let (latent, rope) = (Needs::Dense.input(job, latent)?, Needs::DenseRows.input(job, rope)?);
-    let (values, scales) =
-        (job.temporary(Type::I8, &[tokens, width])?, job.temporary(Type::F32, &[tokens, groups])?);
+    let [tokens, width] = latent.dims();
+    let groups = width / QUANT_GROUP;
+    let by_group = [tokens * groups, QUANT_GROUP];
+    let latent = Needs::Dense.input(job, latent)?;
+    let rope = Needs::DenseRows.input(job, rope)?;
+    let values = job.temporary(Type::I8, &[tokens, width])?;
+    let scales = job.temporary(Type::F32, &[tokens, groups])?;
     job.quantize(values.reshape(&by_group), scales.reshape(&by_group[..1]), latent.reshape(&by_group))?;
     let mut start = 0;
     for part in [values, rope.as_bytes(), scales.as_bytes()] {
@@ -78,7 +126,8 @@ pub fn pack_int8(job: &mut Job<'_>, packed: Tensor, latent: Tensor, rope: Tensor
 
 /// Quantises `[R,W]` into int8 `keys` and f16 `scales [R,1]`.
 pub fn quantize_keys(job: &mut Job<'_>, keys: Tensor, scales: Tensor, source: Tensor) -> Result<()> {
-    let (source, values) = (Needs::Dense.input(job, source)?, Needs::Dense.output(job, keys)?);
+    let source = Needs::Dense.input(job, source)?;
+    let values = Needs::Dense.output(job, keys)?;
     let wide_scales = job.temporary(Type::F32, &[source.dim(0)])?;
     job.quantize(values, wide_scales, source)?;
     job.copy(scales, wide_scales.insert_axis(1))?;

@@ -18,15 +18,18 @@ use crate::memory::{Buffer, Device};
 pub struct Options {
     /// The longest wait for the device. Once one has timed out, every later call fails. Default 120 s.
     pub timeout: Duration,
-    /// Gather a sharded indexer cache even where the indexer can return scores. That costs bytes, but avoids
-    /// merging candidates by scores that may be rounded to 16 bits. Every rank must use the same. Default
-    /// false.
+    /// Gather a sharded indexer cache even where the indexer can return scores. Every rank must use the same.
+    /// Default false.
     pub gather_index_keys: bool,
+    /// Merge the candidates of indexer shards even by scores that were rounded to 16 bits, as those of
+    /// vllm-ascend 0.23's indexer are. That moves fewer bytes than gathering the keys, but where scores are close
+    /// it selects other keys than one device. Every rank must use the same. Default false.
+    pub merge_rounded_scores: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { timeout: Duration::from_secs(120), gather_index_keys: false }
+        Self { timeout: Duration::from_secs(120), gather_index_keys: false, merge_rounded_scores: false }
     }
 }
 

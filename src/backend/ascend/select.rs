@@ -1,15 +1,25 @@
 //! The indexer on the vendor's operators.
 
-use super::attend::{has_keys, paged, paged_rows};
 use super::limits::{self, Indexer, IndexerSizes};
-use super::movement::{Needs, deliver, padded_heads, quantize_keys};
+use super::movement::{Needs, deliver, gather_rows, padded_heads, quantize_keys};
+use super::paged;
+use super::splits::StepSplits;
 use crate::backend::{Coverage, Select, Visible};
-use crate::cann::{IndexerCall, Job, PagedRows, Quantised, Tensor, Type};
+use crate::cann::{IndexerCall, Job, PagedRows, Quantised, Scalar, Tensor, Type};
 use crate::error::Result;
+use crate::memory::View;
 
-pub fn select(job: &mut Job<'_>, op: &Select<'_>) -> Result<()> {
+/// With `q_scales`, the queries are int8 already.
+pub fn select(
+    job: &mut Job<'_>,
+    splits: &mut StepSplits,
+    op: &Select<'_>,
+    q_scales: Option<View<'_>>,
+) -> Result<()> {
+    if q_scales.is_none() {
+        limits::activations(op.q.dtype())?;
+    }
     let sizes = IndexerSizes {
-        dtype: op.q.dtype(),
         heads: op.q.dim(1),
         width: op.q.dim(2),
         topk: op.indices.dim(1),
@@ -22,14 +32,14 @@ pub fn select(job: &mut Job<'_>, op: &Select<'_>) -> Result<()> {
     let own_counts = op.visible.filter(|_| indexer == Indexer::Scoring && sizes.scores);
     let score_type = match indexer {
         _ if own_counts.is_some() => Type::F32,
-        Indexer::Plain => sizes.dtype.into(),
+        Indexer::Plain => op.q.dtype().into(),
         Indexer::Quant | Indexer::Scoring => Type::Bf16,
     };
 
     // The operators leave some rows without keys unwritten.
     let indices = Needs::Dense.output(job, op.indices)?;
     if indexer == Indexer::Scoring || op.visible.is_some() || op.rows.coverage != Coverage::SeeKeys {
-        job.set_bytes(indices, 0xFF)?;
+        job.fill(indices, Scalar::Int(-1))?;
     }
     let scores = match op.scores {
         Some(scores) if score_type == Type::F32 => Some(Needs::Dense.output(job, scores)?),
@@ -37,36 +47,32 @@ pub fn select(job: &mut Job<'_>, op: &Select<'_>) -> Result<()> {
         None => None,
     };
     if let Some(scores) = scores {
-        let nothing = job.minus_infinity()?;
-        job.copy(scores, nothing)?;
+        job.fill(scores, Scalar::Float(f32::NEG_INFINITY))?;
     }
 
-    if has_keys(&op.rows, op.cache.keys) {
+    if paged::has_keys(&op.rows, op.cache.keys) {
         let rows = match op.visible {
             Some(visible) if own_counts.is_none() => row_for_each_query(job, op, visible)?,
-            visible => paged_rows(job, &op.rows, visible.is_none())?,
+            visible => paged::rows(job, &op.rows, visible.is_none())?,
         };
         let weight_type = if sizes.int8 { Type::F16 } else { op.weights.dtype().into() };
-        let weights = with_heads(job, Tensor::from(op.weights).insert_axis(2), weight_type, heads)?;
+        let (q, q_scales) = queries(job, op, q_scales, heads)?;
         let call = IndexerCall {
-            q: with_heads(job, op.q.into(), sizes.dtype.into(), heads)?,
-            weights: weights.reshape(&weights.shape()[..2]),
-            keys: paged(job, op.cache.keys)?,
+            q,
+            weights: head_factors(job, op.weights, weight_type, heads)?,
+            keys: paged::cache(job, op.cache.keys)?,
             rows,
             indices: indices.insert_axis(1),
             scores: scores.map(|scores| scores.insert_axis(1)),
         };
-        match op.cache.scales {
+        let key_scales = op.cache.scales.map(|scales| Needs::Dense.input(job, scales)).transpose()?;
+        match q_scales.zip(key_scales).map(|(q_scales, key_scales)| Quantised { q_scales, key_scales }) {
             None => job.indexer(&call)?,
-            Some(key_scales) => {
-                let (q, q_scales) = quantize_queries(job, call.q)?;
-                let scales = Quantised { q_scales, key_scales: Needs::Dense.input(job, key_scales)? };
+            Some(scales) if indexer == Indexer::Quant => job.quant_indexer(&call, scales)?,
+            Some(scales) => {
                 let counts = own_counts.map(|visible| Needs::Dense.input(job, visible.counts)).transpose()?;
-                let (call, counts) = (IndexerCall { q, ..call }, counts.map(|counts| counts.insert_axis(1)));
-                match indexer {
-                    Indexer::Scoring => job.scoring_indexer(&call, scales, counts)?,
-                    _ => job.quant_indexer(&call, scales)?,
-                }
+                let split = splits.get(job, &call, &op.rows)?;
+                job.scoring_indexer(&call, scales, counts.map(|counts| counts.insert_axis(1)), split)?;
             }
         }
     }
@@ -78,7 +84,7 @@ pub fn select(job: &mut Job<'_>, op: &Select<'_>) -> Result<()> {
 fn row_for_each_query(job: &mut Job<'_>, op: &Select<'_>, visible: Visible<'_>) -> Result<PagedRows> {
     let tokens = op.q.dim(0);
     let block_table = job.temporary(Type::I32, &[tokens, op.rows.block_table.dim(1)])?;
-    job.gather_rows(block_table, op.rows.block_table.into(), visible.rows.into())?;
+    gather_rows(job, block_table, op.rows.block_table.into(), visible.rows.into())?;
     let cum_query_lens = job.iota(tokens + 1)?.narrow(0, 1..tokens + 1);
     Ok(PagedRows {
         block_table,
@@ -88,6 +94,33 @@ fn row_for_each_query(job: &mut Job<'_>, op: &Select<'_>, visible: Visible<'_>) 
     })
 }
 
+/// The queries as a dense `[T,heads,Di]` in the cache's type, with their scales if that is int8.
+fn queries(
+    job: &mut Job<'_>,
+    op: &Select<'_>,
+    given_scales: Option<View<'_>>,
+    heads: usize,
+) -> Result<(Tensor, Option<Tensor>)> {
+    let q = with_heads(job, op.q.into(), op.q.dtype().into(), heads)?;
+    if let Some(scales) = given_scales {
+        return Ok((q, Some(head_factors(job, scales, Type::F16, heads)?)));
+    }
+    if op.cache.scales.is_none() {
+        return Ok((q, None));
+    }
+    let values = job.temporary(Type::I8, q.shape())?;
+    let scales = job.temporary(Type::F16, &q.shape()[..2])?;
+    let by_head = [q.dim(0) * heads, q.dim(2)];
+    quantize_keys(job, values.reshape(&by_head), scales.reshape(&[by_head[0], 1]), q.reshape(&by_head))?;
+    Ok((values, Some(scales)))
+}
+
+/// `factors [T,N]` as a dense `[T,heads]`.
+fn head_factors(job: &mut Job<'_>, factors: View<'_>, dtype: Type, heads: usize) -> Result<Tensor> {
+    let padded = with_heads(job, Tensor::from(factors).insert_axis(2), dtype, heads)?;
+    Ok(padded.reshape(&[factors.dim(0), heads]))
+}
+
 /// `source [T,N,W]` as a dense `[T,heads,W]`. Added heads have weight 0, so they change no score.
 fn with_heads(job: &mut Job<'_>, source: Tensor, dtype: Type, heads: usize) -> Result<Tensor> {
     if source.is_dense() && source.dtype() == dtype && source.dim(1) == heads {
@@ -95,11 +128,4 @@ fn with_heads(job: &mut Job<'_>, source: Tensor, dtype: Type, heads: usize) -> R
     }
     let padded = padded_heads(job, dtype, [source.dim(0), heads, source.dim(2)], source.dim(1))?;
     job.copy(padded.narrow(1, 0..source.dim(1)), source).map(|()| padded)
-}
-
-fn quantize_queries(job: &mut Job<'_>, q: Tensor) -> Result<(Tensor, Tensor)> {
-    let (values, scales) = (job.temporary(Type::I8, q.shape())?, job.temporary(Type::F16, &q.shape()[..2])?);
-    let by_head = [q.dim(0) * q.dim(1), q.dim(2)];
-    quantize_keys(job, values.reshape(&by_head), scales.reshape(&[by_head[0], 1]), q.reshape(&by_head))?;
-    Ok((values, scales))
 }

@@ -8,7 +8,7 @@ use crate::memory::Tensor;
 pub(super) enum Match {
     /// Bit for bit.
     Exact,
-    /// Within this fraction of the row's largest value. At most -1e38 stands for -inf.
+    /// Within this fraction of the row's largest value. At most -1e38 stands for -inf, and NaN matches NaN.
     Close(f32),
     /// The same, in any order and up to a positive factor.
     Scores(f32),
@@ -59,7 +59,8 @@ fn peak(values: &[f32]) -> f32 {
 fn close(got: Vec<f32>, wanted: Vec<f32>, limit: f32) -> Result<f32, String> {
     let peak = peak(&wanted);
     got.iter().zip(&wanted).enumerate().try_fold(0.0f32, |worst, (at, (got, wanted))| {
-        let error = if got == wanted { 0.0 } else { (got - wanted).abs() / peak };
+        let same = got == wanted || (got.is_nan() && wanted.is_nan());
+        let error = if same { 0.0 } else { (got - wanted).abs() / peak };
         if error <= limit {
             Ok(worst.max(error))
         } else {

@@ -27,7 +27,17 @@ pub(super) fn checks() -> Vec<Check> {
             Check::new(format!("{name}, built-in"), tests, Work::BuiltIn(setup)),
         ]
     };
-    operations.into_iter().flat_map(on_both).collect()
+    let gate = Check::new("gate lengths", integer, Work::Operation(gate_lengths));
+    operations.into_iter().flat_map(on_both).chain([gate]).collect()
+}
+
+fn gate_lengths<'a>(operands: &mut Operands<'a>) -> Result<Trial<'a>> {
+    let indices = operands.integers(&[TOKENS, TOPK], &selections(TOKENS, 1 << 26))?;
+    let first = indices.narrow(1, 384..385)?;
+    let lengths: Vec<_> = (0..TOKENS as i32).map(|token| (1 << 26) - token).collect();
+    let lengths = operands.integers(&[TOKENS], &lengths)?;
+    let gated = operands.blank(I32, &[TOKENS])?;
+    Trial::of([(gated, Match::Exact)], move |backend| backend.gate_lengths(gated, lengths, first))
 }
 
 fn list_visible<'a>(operands: &mut Operands<'a>) -> Result<Trial<'a>> {
@@ -47,17 +57,21 @@ fn selections(rows: usize, largest: usize) -> Vec<i32> {
 }
 
 fn remap<'a>(operands: &mut Operands<'a>) -> Result<Trial<'a>> {
-    let positions = operands.integers(&[TOKENS, TOPK], &selections(TOKENS, 1 << 26))?;
-    let (local, shard) =
-        (operands.blank(I32, &[TOKENS, TOPK])?, Shard { index: 1, count: SHARDS, interleave: 48 });
+    let positions = operands.integers(&[TOKENS, TOPK], &selections(TOKENS, i32::MAX as usize))?;
+    let local = operands.blank(I32, &[TOKENS, TOPK])?;
+    let shard = Shard { index: 1, count: SHARDS, interleave: 48 };
     Trial::of([(local, Match::Exact)], move |backend| backend.remap(local, positions, shard))
 }
 
 fn merge_candidates<'a>(operands: &mut Operands<'a>) -> Result<Trial<'a>> {
-    let (shape, candidates) = ([SHARDS, TOKENS, TOPK], selections(SHARDS * TOKENS, 1 << 24));
-    // Whole numbers, so that many tie.
-    let score =
-        |(noise, &candidate): (f32, &i32)| if candidate < 0 { f32::NEG_INFINITY } else { noise.round() };
+    let shape = [SHARDS, TOKENS, TOPK];
+    let candidates = selections(SHARDS * TOKENS, 1 << 24);
+    // Whole numbers, so that many tie. One in ten is NaN, which leaves some rows too few finite scores.
+    let score = |(noise, &candidate): (f32, &i32)| match noise {
+        _ if candidate < 0 => f32::NEG_INFINITY,
+        40.0.. => f32::NAN,
+        _ => noise.round(),
+    };
     let scores: Vec<_> =
         operands.noise(candidates.len(), 50.0).into_iter().zip(&candidates).map(score).collect();
     let op = MergeCandidates {
@@ -83,6 +97,8 @@ fn merge_partials<'a>(operands: &mut Operands<'a>) -> Result<Trial<'a>> {
             part.fill(f32::NAN);
         }
     }
+    // A NaN is not empty: it makes that head's results NaN.
+    lse[0] = f32::NAN;
     let total = operands.blank(F32, &[TOKENS, HEADS])?;
     let op = MergePartials {
         parts: operands.floats(Bf16, &[SHARDS, TOKENS, HEADS, 512], &parts)?,

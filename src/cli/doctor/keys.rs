@@ -27,10 +27,22 @@ struct Case {
     /// Whether it is a shard's work: with scores or the log-sum-exp, and without the causal rule.
     sharded: bool,
     rope_dim: usize,
+    /// Whether the indexer's queries come as int8.
+    quantised: bool,
+    /// The columns of the index rows that attention is given.
+    columns: usize,
 }
 
-const INDEXER: Case =
-    Case { requests: LONG, dtype: Bf16, heads: 64, int8: false, sharded: false, rope_dim: 64 };
+const INDEXER: Case = Case {
+    requests: LONG,
+    dtype: Bf16,
+    heads: 64,
+    int8: false,
+    sharded: false,
+    rope_dim: 64,
+    quantised: false,
+    columns: TOPK,
+};
 const INT8_INDEXER: Case = Case { int8: true, ..INDEXER };
 const ATTENTION: Case = Case { heads: 8, ..INDEXER };
 const INT8_ATTENTION: Case = Case { int8: true, ..ATTENTION };
@@ -45,7 +57,10 @@ pub(super) fn checks() -> Vec<Check> {
         check("select, with scores", numerics, |o| select(o, Case { sharded: true, ..INDEXER })),
         check("select, int8", numerics, |o| select(o, INT8_INDEXER)),
         check("select, int8, empty rows", gaps, |o| select(o, Case { requests: GAPS, ..INT8_INDEXER })),
-        check("select, int8, with scores", &["scores on A2"], |o| {
+        check("select, int8 queries, 32 heads", numerics, |o| {
+            select(o, Case { heads: 32, quantised: true, ..INT8_INDEXER })
+        }),
+        check("select, int8, with scores", &["f32 scores"], |o| {
             select(o, Case { sharded: true, ..INT8_INDEXER })
         }),
         check("attend", numerics, |o| attend(o, ATTENTION)).essential(),
@@ -58,6 +73,9 @@ pub(super) fn checks() -> Vec<Check> {
         check("attend, empty rows", gaps, |o| attend(o, Case { requests: GAPS, ..ATTENTION })),
         check("attend, with log-sum-exp", gaps, |o| {
             attend(o, Case { requests: GAPS, sharded: true, ..ATTENTION })
+        }),
+        check("attend, narrow index rows", gaps, |o| {
+            attend(o, Case { sharded: true, columns: 384, ..ATTENTION })
         }),
         check("attend, int8", numerics, |o| attend(o, INT8_ATTENTION)),
         check("attend, int8, rope width 0", numerics, |o| {
@@ -119,8 +137,17 @@ fn select<'a>(operands: &mut Operands<'a>, case: Case) -> Result<Trial<'a>> {
         counts: operands.integers(&[count], &counts)?,
         rows: operands.integers(&[count], &own_rows)?,
     };
+    let (q, q_scales) = match case.quantised {
+        false => (operands.floats(dtype, &[count, heads, 128], &queries)?, None),
+        true => {
+            let scales: Vec<_> =
+                operands.noise(count * heads, 0.002).iter().map(|noise| 0.01 + noise).collect();
+            let scales = operands.floats(F16, &[count, heads], &scales)?;
+            (operands.random(I8, &[count, heads, 128], 127.0)?, Some(scales))
+        }
+    };
     let op = Select {
-        q: operands.floats(dtype, &[count, heads, 128], &queries)?,
+        q,
         weights: operands.floats(dtype, &[count, heads], &weights)?,
         cache,
         rows,
@@ -131,9 +158,13 @@ fn select<'a>(operands: &mut Operands<'a>, case: Case) -> Result<Trial<'a>> {
     };
     // The int8 indexer's scores must be finer than bf16, whose steps are 4e-3 to 8e-3 of a value.
     let scores = op.scores.map(|scores| (scores, Match::Scores(if case.int8 { 1e-3 } else { 1e-2 })));
-    Trial::of([(op.indices, Match::Positions(0.005))].into_iter().chain(scores), move |backend| {
-        backend.select(&op)
-    })
+    Trial::of(
+        [(op.indices, Match::Positions(0.005))].into_iter().chain(scores),
+        move |backend| match q_scales {
+            Some(q_scales) => backend.select_quantized(&op, q_scales),
+            None => backend.select(&op),
+        },
+    )
 }
 
 fn packed_cache<'a>(operands: &mut Operands<'a>, pages: usize, case: Case) -> Result<View<'a>> {
@@ -170,7 +201,7 @@ fn attend<'a>(operands: &mut Operands<'a>, case: Case) -> Result<Trial<'a>> {
         q_nope: operands.random(dtype, &[count, groups, heads, 512], 1.0)?,
         q_rope,
         cache,
-        indices: operands.integers(&[count, TOPK], &indices)?,
+        indices: operands.integers(&[count, TOPK], &indices)?.narrow(1, 0..case.columns)?,
         rows,
         causal: !case.sharded,
         // Logits of about 1, so that every key matters.

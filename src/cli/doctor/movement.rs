@@ -15,15 +15,26 @@ const F32_SCALE: Match = Match::Close(1e-6);
 
 pub(super) fn checks() -> Vec<Check> {
     let check = |name, tests, setup: Setup| Check::new(name, tests, Work::Operation(setup));
-    let (views, slots) =
-        (&["built-in signatures", "offset views"], &["built-in signatures", "negative slots"]);
+    let views = &["built-in signatures", "offset views"];
+    let slots = &["built-in signatures", "negative slots"];
     vec![
         check("copy", &[], |operands| copy(operands, 0..64)).essential(),
         check("copy, strided", views, |operands| copy(operands, 3..50)).essential(),
         check("gather rows", views, gather).essential(),
         check("scatter rows", views, scatter).essential(),
-        check("write slots", slots, |operands| write(operands, [(Bf16, 512), (Bf16, 64)])).essential(),
-        check("write slots, int8 keys", slots, |operands| write(operands, [(I8, 128), (F16, 1)])),
+        check("write slots", slots, |operands| write(operands, MAIN)).essential(),
+        check("write slots, from records", slots, |operands| {
+            write(operands, Write { records: true, ..MAIN })
+        })
+        .essential(),
+        check("write slots, mostly skipped", slots, |operands| {
+            write(operands, Write { pages: 1, rows: 300, records: true, ..MAIN })
+        })
+        .essential(),
+        check("write slots, padded pages", slots, |operands| write(operands, Write { page_gap: 2, ..MAIN })),
+        check("write slots, int8 keys", slots, |operands| {
+            write(operands, Write { planes: [(I8, 128), (F16, 1)], records: true, ..MAIN })
+        }),
         check("pack int8 rows", &["built-in signatures", "zero rows"], pack),
         check("quantise index keys", &["built-in signatures", "zero rows"], quantise),
     ]
@@ -49,12 +60,37 @@ fn scatter<'a>(operands: &mut Operands<'a>) -> Result<Trial<'a>> {
     Trial::of([(target, Match::Exact)], move |backend| backend.scatter_rows(target, source, index))
 }
 
-fn write<'a>(operands: &mut Operands<'a>, kinds: [(DType, usize); 2]) -> Result<Trial<'a>> {
-    let mut plane = |(dtype, width)| {
-        Ok((operands.blank(dtype, &[3, 16, width])?, operands.random(dtype, &[ROWS, width], 100.0)?))
+/// A write of two planes.
+#[derive(Clone, Copy)]
+struct Write {
+    /// Each one's type and width.
+    planes: [(DType, usize); 2],
+    pages: usize,
+    /// Unused slots after each page.
+    page_gap: usize,
+    rows: usize,
+    /// Whether the rows are fields of wider records, as after an exchange between ranks.
+    records: bool,
+}
+
+const MAIN: Write =
+    Write { planes: [(Bf16, 512), (Bf16, 64)], pages: 3, page_gap: 0, rows: ROWS, records: false };
+
+fn write<'a>(operands: &mut Operands<'a>, case: Write) -> Result<Trial<'a>> {
+    const BLOCK: usize = 16;
+    let start = if case.records { 32 } else { 0 };
+    let plane = |(dtype, width)| {
+        let pages = operands.blank(dtype, &[case.pages, BLOCK + case.page_gap, width])?;
+        let records = operands.random(dtype, &[case.rows, start + width], 100.0)?;
+        Ok((pages.narrow(1, 0..BLOCK)?, records.narrow(1, start..start + width)?))
     };
-    let planes = kinds.into_iter().map(&mut plane).collect::<Result<Vec<_>>>()?;
-    let slots = operands.integers(&[ROWS], &[47, -1, 1, 16, -1])?;
+    let planes = case.planes.into_iter().map(plane).collect::<Result<Vec<_>>>()?;
+    let last_slot = (case.pages * BLOCK - 1) as i32;
+    let mut slots = vec![-1; case.rows];
+    slots[0] = last_slot;
+    slots[2] = 1;
+    slots[case.rows - 2] = last_slot / 2;
+    let slots = operands.integers(&[case.rows], &slots)?;
     let outputs: Vec<_> = planes.iter().map(|&(pages, _)| (pages, Match::Exact)).collect();
     Trial::of(outputs, move |backend| backend.write_slots(&planes, slots))
 }

@@ -55,8 +55,23 @@ OPERATOR(aclnnAdd, In self, In other, const aclScalar *alpha, Out out) {
     map(op, left.broadcast(target.shape), op.scalar(alpha), target,
         [right = right.broadcast(target.shape)](auto &values, auto factor) {
             auto others = read_like(values, right);
-            for (size_t at = 0; at < values.size(); at++) values[at] += factor * others[at];
+            // Any other factor goes to Axpy, which computes int32 in f32.
+            bool in_f32 = factor != 1 && right.type == I32;
+            for (size_t at = 0; at < values.size(); at++) {
+                if (in_f32) values[at] = float(values[at]) + float(factor) * float(others[at]);
+                else values[at] += factor * others[at];
+            }
         });
+}
+END_OPERATOR
+
+OPERATOR(aclnnMuls, In self, const aclScalar *other, Out out) {
+    Tensor source = op.input("self", self), target = op.output("out", out);
+    EXPECT(source.type == I32, "the emulator multiplies only int32");
+    target.expect(I32, source.shape);
+    map(op, source, op.scalar(other), target, [](auto &values, auto factor) {
+        for (auto &value : values) value *= factor;
+    });
 }
 END_OPERATOR
 
@@ -65,8 +80,15 @@ OPERATOR(aclnnFloorDivides, In self, const aclScalar *other, Out out) {
     target.expect(source.type, source.shape);
     Scalar divisor = op.scalar(other);
     EXPECT(divisor.real != 0, "the divisor is 0");
-    map(op, source, divisor, target, [](auto &values, auto by) {
-        for (auto &value : values) value = std::floor(double(value) / by);
+    // The wrapper promotes to the scalar's type. The kernel divides int64 as integers, with no step that would
+    // round a negative quotient down, and everything else in f32.
+    bool wide = divisor.type == I64;
+    if (wide) op.workspace = 2 * size_of(I64) * source.elements();
+    map(op, source, divisor, target, [=](auto &values, auto by) {
+        for (auto &value : values) {
+            if (wide) value /= by;
+            else value = std::floor(float(value) / float(by));
+        }
     });
 }
 END_OPERATOR

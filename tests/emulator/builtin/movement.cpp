@@ -30,6 +30,21 @@ void expect_distinct(const std::vector<int64_t> &slots) {
         ASSUME(slot < 0 || seen.insert(slot).second, "slot %ld is written twice", slot);
 }
 
+// Rows, and the cache that they go to.
+using Planes = std::vector<std::pair<Tensor, Tensor>>;
+
+// Whether ScatterPaKvCache's wrapper passes these views on as they are. The A2 and A3 kernel then honours no
+// stride but that of the cache's pages, and nothing reports it.
+bool reaches_kernel_uncopied(const Planes &planes) {
+    bool unit_strides = true, dense_rows = true, padded_pages = false;
+    for (auto &[rows, cache] : planes) {
+        unit_strides &= rows.strides.back() == 1 && cache.strides.back() == 1;
+        dense_rows &= rows.dense();
+        padded_pages |= !cache.dense() && cache.dense_within_rows();
+    }
+    return unit_strides || (dense_rows && padded_pages);
+}
+
 } // namespace
 
 OPERATOR(aclnnInplaceCopy, Out self, In src) {
@@ -38,6 +53,16 @@ OPERATOR(aclnnInplaceCopy, Out self, In src) {
         if (source.type == target.type) target.set_bytes(source.bytes().data());
         else if (is_float(source.type)) target.set(source.floats());
         else target.set(source.integers());
+    };
+}
+END_OPERATOR
+
+OPERATOR(aclnnInplaceFillScalar, Out self, const aclScalar *value) {
+    Tensor target = op.output("self", self);
+    Scalar filling = op.scalar(value);
+    op.run = [=] {
+        if (is_float(filling.type)) target.set(std::vector<float>(target.elements(), filling.real));
+        else target.set(std::vector<int64_t>(target.elements(), filling.integer));
     };
 }
 END_OPERATOR
@@ -86,6 +111,9 @@ OPERATOR(aclnnSort, In self, bool stable, int64_t dim, bool descending, Out valu
     EXPECT(source.type != BOOL, "self must not be bool");
     sorted.expect(source.type, source.shape);
     order.expect(I64, source.shape);
+    op.on_ai_cpu = !is_float(source.type);
+    // An estimate of the kernel's lists of keys and indices.
+    op.workspace = 32 * source.elements();
     auto sort = [=](auto keys) {
         auto result = keys;
         std::vector<int64_t> places(keys.size());
@@ -114,6 +142,8 @@ OPERATOR(aclnnScatterNdUpdate, Out var, In indices, In updates) {
            source = op.input("updates", updates);
     expect_indices(rows, {rows.dim(0), 1});
     EXPECT(!target.shape.empty(), "var must have an axis");
+    // The wrapper would scatter into a dense copy, and then fail to copy that back.
+    EXPECT(target.dense_within_rows(), "var may have gaps on axis 0 only");
     Shape shape = target.shape;
     shape[0] = rows.dim(0);
     source.expect(target.type, shape);
@@ -134,9 +164,8 @@ OPERATOR(aclnnScatterPaKvCache, In key, Out key_cache, In slot_mapping, In value
     EXPECT(cache_mode && scatter_mode && !strcmp(cache_mode, "Norm") && !strcmp(scatter_mode, "None"),
            "the modes must be Norm and None");
     Tensor slots = op.input("slotMapping", slot_mapping);
-    std::vector<std::pair<Tensor, Tensor>> planes = {
-        {op.input("key", key), op.output("keyCache", key_cache)},
-        {op.input("value", value), op.output("valueCache", value_cache)}};
+    Planes planes = {{op.input("key", key), op.output("keyCache", key_cache)},
+                     {op.input("value", value), op.output("valueCache", value_cache)}};
     op.in_place_allowed = true;
     expect_indices(slots, {slots.dim(0)});
     Tensor first = planes[0].second;
@@ -145,6 +174,13 @@ OPERATOR(aclnnScatterPaKvCache, In key, Out key_cache, In slot_mapping, In value
         cache.expect(first.type, {first.dim(0), first.dim(1), cache.dim(2), cache.dim(3)});
         rows.expect(first.type, {slots.dim(0), cache.dim(2), cache.dim(3)});
     }
+    EXPECT(slots.dim(0) <= first.dim(0) * first.dim(1), "%ld rows, but the cache has only %ld slots",
+           slots.dim(0), first.dim(0) * first.dim(1));
+    if (reaches_kernel_uncopied(planes))
+        for (auto &[rows, cache] : planes) {
+            rows = rows.taken_as_dense(0);
+            cache = cache.taken_as_dense(1);
+        }
     op.run = [=] {
         std::vector<int64_t> places = slots.integers();
         expect_distinct(places);

@@ -152,7 +152,7 @@ void attention(Operator &op, Source source, const AttentionCall &call, Handle qu
         a.query_rope.expect(a.query.type, {a.requests.tokens, a.heads, 64});
         expect_cache(a.key_rope, a.query.type, pages, {1, 64});
     }
-    op.workspace = 77479936 + std::min<int64_t>(a.heads * a.requests.tokens, 512) * 53760;
+    op.workspace = 77479936 + std::min<int64_t>(a.heads * a.requests.tokens, 128) * 215040;
     op.run = [a] { a.run(); };
     op.record(label(source),
               format("f:%.9g i:%ld s:%s s:%s i:%ld i:%ld i:%ld i:%ld b:%d", call.scale,
@@ -175,9 +175,12 @@ void packed_attention(Operator &op, Source source, const AttentionCall &call, co
            "%ld heads are not allowed", a.heads);
     a.query.expect(a.query.type, {a.requests.tokens, a.heads, LATENT + a.rope_dim});
     expect_cache(a.key, I8, pages, {1, LATENT + 2 * a.rope_dim + LATENT / GROUP * 4});
-    // 0.35 dequantises a small cache whole, so a smaller call may need more room than a larger one.
-    int64_t slots = product(pages);
-    op.workspace = 120709120 + (source == PACKAGE_035 && slots <= 32768 ? slots * 1152 : 0);
+    // For some shapes 0.35 first dequantises a small cache whole, so a smaller call may need more room than a
+    // larger one. The vendor's tiling does so in no other case than these.
+    int64_t unpacked = product(pages) * 2 * (LATENT + a.rope_dim);
+    bool unpacks = source == PACKAGE_035 && a.heads == 64 && a.query.type == BF16 && a.requests.block_size == 128 &&
+                   unpacked <= 256 << 20;
+    op.workspace = 120709120 + (unpacks ? unpacked : 0);
     op.run = [a] { a.run(); };
     op.record(label(source),
               format("f:%.9g i:%ld i:%ld i:%ld s:%s s:%s i:%ld i:%ld i:%ld i:%ld i:%ld i:%ld i:%ld b:%d",

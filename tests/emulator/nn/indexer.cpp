@@ -166,8 +166,8 @@ void int8_indexer(Operator &op, Source source, const IndexerCall &call, Handle q
     Handle scales[] = {query_scale, key_scale};
     Indexer x = first_generation(op, call, scales);
     EXPECT(query_quant_mode == 0 && key_quant_mode == 0, "both quant modes must be 0");
-    // The vendor's checker passes any count, but the kernel is written for this one.
-    EXPECT(x.query.dim(1) == 64, "the int8 indexer needs 64 heads");
+    // The package's checker passes any count, but its kernel is written for this one.
+    EXPECT(source == BUILT_IN || x.query.dim(1) == 64, "the package's int8 indexer needs 64 heads");
     op.run = [x] { x.run(); };
     op.record(label(source), format("i:%ld i:%ld s:%s s:%s i:%ld i:%ld", query_quant_mode, key_quant_mode,
                                     call.query_layout, call.key_layout, call.topk, call.sparse_mode));
@@ -246,6 +246,7 @@ void indexer_v2_metadata(Operator &op, const WorkSplit &split, int64_t query_hea
     lengths[1].expect(I32, {batch});
     Tensor out = op.output("metadata", metadata);
     out.expect(I32, {METADATA_WORDS});
+    op.on_ai_cpu = true;
     op.run = [=] { out.set(fingerprint(split, query_heads, lengths)); };
 }
 

@@ -19,6 +19,32 @@ bool overlap(const Tensor &a, const Tensor &b) {
     return a.address < b.address + b.extent() && b.address < a.address + a.extent();
 }
 
+bool is_transposed_dense(const Tensor &view) {
+    std::vector<std::pair<int64_t, int64_t>> axes;
+    for (size_t axis = 0; axis < view.shape.size(); axis++)
+        if (view.shape[axis] > 1) axes.push_back({view.strides[axis], view.shape[axis]});
+    std::sort(axes.begin(), axes.end());
+    int64_t run = 1;
+    for (auto [stride, size] : axes) {
+        if (stride != run) return false;
+        run *= size;
+    }
+    return true;
+}
+
+// Operators compute a dense result, which ViewCopy then spreads over a strided output. On A2 and A3 the AI cores
+// do that for one level of gaps, or for up to three around runs of 32 elements. Axes of size 1 count too.
+bool needs_ai_cpu(const Tensor &output) {
+    if (output.dense() || is_transposed_dense(output)) return false;
+    int64_t gaps = 0, run = 0, next_stride = 1;
+    for (size_t axis = output.shape.size(); axis-- > 0;) {
+        if (output.strides[axis] != next_stride && gaps++ == 0) run = next_stride;
+        if (output.strides[axis] < run) return true;
+        next_stride = output.strides[axis] * output.shape[axis];
+    }
+    return gaps > (run >= 32 ? 3 : 1);
+}
+
 template <class Handle> Handle *create(const char *name, const std::function<void *()> &make) {
     void *handle = nullptr;
     call(name, BAD_ARGUMENT, [&] { handle = make(); });
@@ -70,8 +96,9 @@ void Operator::check_overlap() const {
 }
 
 void Operator::record(const char *source, const std::string &attributes) const {
-    std::string path = setting("record"), line = source + (" " + name.substr(strlen("aclnn")));
+    std::string path = setting("record");
     if (path.empty()) return;
+    std::string line = format("%s %lu %s", source, workspace, name.c_str() + strlen("aclnn"));
     for (bool written : {false, true}) {
         for (const Operand &operand : operands)
             if (operand.written == written)
@@ -97,9 +124,11 @@ int first_phase(const char *name, uint64_t *workspace, void *executor,
         prepare(*op);
         op->check_overlap();
         // A strided operand goes through a dense copy.
-        for (auto &operand : op->operands)
-            if (!operand.tensor.dense())
-                op->workspace += (operand.tensor.elements() * size_of(operand.tensor.type) / 512 + 1) * 512;
+        for (auto &[handle, tensor, written] : op->operands) {
+            if (tensor.dense()) continue;
+            op->workspace += (tensor.elements() * size_of(tensor.type) / 512 + 1) * 512;
+            op->on_ai_cpu |= written && needs_ai_cpu(tensor);
+        }
         *workspace = op->workspace;
         poke(executor, new_handle(op));
     });
@@ -135,6 +164,7 @@ int second_phase(const char *name, void *workspace, uint64_t bytes, void *execut
         for (auto &operand : op->operands)
             if (operand.tensor) accesses.push_back(operand.tensor.access(operand.written));
         declare(stream, name, accesses);
+        if (op->on_ai_cpu) count("aicpu", op->device);
         launch(stream, name, [op, scratch] {
             check_range(op->device, scratch.address, op->workspace, scratch.name);
             for (auto &[handle, tensor, written] : op->operands)

@@ -71,6 +71,17 @@ bool Tensor::dense() const {
     return true;
 }
 
+bool Tensor::dense_within_rows() const {
+    return dense() || (at(0).dense() && strides[0] >= at(0).elements());
+}
+
+Tensor Tensor::taken_as_dense(size_t axis) const {
+    Tensor seen = *this;
+    int64_t run = 1;
+    for (size_t inner = shape.size(); inner-- > axis; run *= shape[inner]) seen.strides[inner] = run;
+    return seen;
+}
+
 void Tensor::expect(int wanted_type, const Shape &wanted_shape) const {
     EXPECT(present, "%s must not be null", name);
     EXPECT(type == wanted_type, "%s has dtype %d, expected %d", name, type, wanted_type);

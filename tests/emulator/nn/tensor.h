@@ -32,6 +32,10 @@ struct Tensor {
     // Bytes from the first element to the end of the last.
     int64_t extent() const;
     bool dense() const;
+    // Whether only axis 0 has gaps.
+    bool dense_within_rows() const;
+    // The same shape from the same address, as a kernel sees it that ignores the strides from `axis` on.
+    Tensor taken_as_dense(size_t axis) const;
     void expect(int wanted_type, const Shape &wanted_shape) const;
     Tensor broadcast(const Shape &target) const;
     // Element `index` of axis 0.
@@ -68,6 +72,8 @@ class Operator {
     std::string name;
     int device;
     uint64_t workspace = 0;
+    // Whether a part of it runs on the device's slow general-purpose cores.
+    bool on_ai_cpu = false;
     std::function<void()> run;
 
     Tensor input(const char *what, const void *handle);
