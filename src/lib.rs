@@ -11,6 +11,7 @@ mod capi;
 pub mod cli;
 pub mod cluster;
 pub mod comm;
+mod config;
 mod device_kernels;
 mod error;
 pub mod layer;

@@ -2,7 +2,7 @@
 
 use super::schedule::{RequestRoutes, Scheduler};
 use super::step::Step;
-use super::{Batch, LayerConfig, Plane};
+use super::{Batch, LayerConfig};
 use crate::error::Result;
 
 /// One rank's work in one layer that has an indexer.
@@ -45,18 +45,4 @@ fn prepare(config: &LayerConfig, batch: &Batch<'_>) -> Result<(Step, Scheduler)>
     step.take_requests(batch)?;
     step.split();
     step.finish().map(|()| (step, scheduler))
-}
-
-impl LayerConfig {
-    /// The bytes that one block id takes on each rank, in a layer's main cache and in its indexer cache.
-    pub fn cache_bytes_per_block(&self) -> (usize, usize) {
-        let bytes = |planes: &mut dyn Iterator<Item = Plane>, rows: usize| {
-            planes.map(|plane| plane.row_bytes() * rows).sum()
-        };
-        let index_rows = self.topology.indexer_sharding().block_rows();
-        (
-            bytes(&mut self.main_planes(), self.topology.block_size()),
-            bytes(&mut self.index_planes(), index_rows),
-        )
-    }
 }

@@ -1,7 +1,6 @@
 //! From a step's batch to rows, slots, tables, routes and cost. All of it runs on the host.
 
 mod batch;
-mod config;
 mod cost;
 mod metadata;
 mod metadata_lists;
@@ -14,11 +13,6 @@ mod tables;
 mod words;
 
 pub use batch::{Batch, GraphShape, Request};
-pub use config::{
-    AttentionShape, CacheFormat, LayerConfig, Limits, MAX_POSITIONS, MAX_SPECULATIVE_TOKENS,
-    MAX_STEP_REQUESTS, MAX_STEP_TOKENS, MAX_TOPK, MAX_WIDTH, Plane, QuerySplit, Routes, Routing,
-};
-pub(crate) use config::{QUANT_GROUP, packed_row_bytes};
 pub use cost::{Cost, cost, routes};
 pub use metadata::{Metadata, Table};
 pub use model::Model;
@@ -27,3 +21,9 @@ pub use schedule::{RequestRoutes, Route};
 pub use step::Row;
 pub use words::MAX_TABLE_WORDS;
 pub(crate) use words::Span;
+
+pub use crate::config::{
+    AttentionShape, CacheFormat, Hardware, LayerConfig, Limits, MAX_POSITIONS, MAX_SPECULATIVE_TOKENS,
+    MAX_STEP_REQUESTS, MAX_STEP_TOKENS, MAX_TOPK, MAX_WIDTH, Plane, QuerySplit, Routes, Routing, TokenSplit,
+};
+pub(crate) use crate::config::{QUANT_GROUP, packed_row_bytes};

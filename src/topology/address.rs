@@ -123,6 +123,12 @@ impl<Cache> Sharding<Cache> {
         }
     }
 
+    /// The same, for code that serves both caches.
+    pub(crate) fn of_any_cache(self) -> Sharding<()> {
+        let Self { shards, interleave, block_size, block_rows, .. } = self;
+        Sharding { shards, interleave, block_size, block_rows, cache: PhantomData }
+    }
+
     /// The block ids whose slots all fit int32.
     pub(crate) fn max_blocks(&self) -> usize {
         (1 << 31) / self.block_rows

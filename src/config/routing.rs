@@ -1,0 +1,105 @@
+//! The policies by which a step's work is divided.
+
+use strum::{Display, EnumString, IntoStaticStr, VariantArray, VariantNames};
+
+use crate::error::{Result, ensure};
+
+/// How each request's queries meet its sharded history.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Display, EnumString, IntoStaticStr, VariantArray, VariantNames)]
+#[strum(serialize_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Routes {
+    /// The least modelled time.
+    #[default]
+    Auto,
+    /// The fewest bytes.
+    LeastBytes,
+    /// As vllm-ascend does: a step with any prefill gathers the history of every request.
+    Gather,
+}
+
+/// Whether ranks that hold the same queries divide the indexer's work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Display, EnumString, IntoStaticStr, VariantArray, VariantNames)]
+#[strum(serialize_all = "kebab-case")]
+#[non_exhaustive]
+pub enum QuerySplit {
+    /// Where the scoring saved outweighs gathering the indices.
+    #[default]
+    Auto,
+    /// Always: each query-key pair has one scorer.
+    On,
+    /// Never.
+    Off,
+}
+
+/// Whether a TP group swaps heads for tokens, so that each rank attends with all heads for some of the tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Display, EnumString, IntoStaticStr, VariantArray, VariantNames)]
+#[strum(serialize_all = "kebab-case")]
+#[non_exhaustive]
+pub enum TokenSplit {
+    /// Where the attention saved outweighs the swaps, and only with [`Routes::Auto`].
+    #[default]
+    Auto,
+    /// Wherever several ranks of a TP group hold the same keys.
+    On,
+    /// Never.
+    Off,
+}
+
+/// The policy that picks routes. Every rank must use the same.
+///
+/// Each of the three figures replaces its part of the [`Hardware`](super::Hardware) model once it differs from
+/// its default.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Routing {
+    /// How queries meet history.
+    pub routes: Routes,
+    /// Whether indexer work is divided.
+    pub query_split: QuerySplit,
+    /// The rate at which a rank receives, in GB/s. Default 100.
+    pub link_gb_per_s: f64,
+    /// The fixed cost of a collective, in microseconds. Default 30.
+    pub collective_latency_us: f64,
+    /// The rate at which a rank's indexer scores, in TFLOP/s. Default 50.
+    pub indexer_tflops: f64,
+}
+
+impl Default for Routing {
+    fn default() -> Self {
+        Self::new(Routes::Auto, QuerySplit::Auto)
+    }
+}
+
+impl Routing {
+    /// A policy with the default figures.
+    pub fn new(routes: Routes, query_split: QuerySplit) -> Self {
+        Self { routes, query_split, link_gb_per_s: 100.0, collective_latency_us: 30.0, indexer_tflops: 50.0 }
+    }
+
+    /// vllm-ascend's behaviour.
+    pub fn upstream() -> Self {
+        Self::new(Routes::Gather, QuerySplit::Off)
+    }
+
+    pub(crate) fn is_upstream(&self) -> bool {
+        self.routes == Routes::Gather && self.query_split == QuerySplit::Off
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        for (field, rate) in [("link_gb_per_s", self.link_gb_per_s), ("indexer_tflops", self.indexer_tflops)]
+        {
+            ensure!(rate.is_finite() && rate > 0.0, field, "must be positive and finite, got {rate}");
+        }
+        let latency = self.collective_latency_us;
+        ensure!(
+            latency.is_finite() && latency >= 0.0,
+            "collective_latency_us",
+            "must be 0 or more, got {latency}"
+        );
+        Ok(())
+    }
+}
