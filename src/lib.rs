@@ -18,6 +18,7 @@ pub mod layer;
 pub mod memory;
 pub mod plan;
 pub mod pool;
+mod schedule;
 pub mod topology;
 
 pub use error::{Error, Result};

@@ -1,13 +1,18 @@
 //! Options that several commands share.
 
 use std::path::Path;
+use std::str::FromStr;
 
 use anyhow::Context;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
+use strum::VariantNames;
 
 use super::json;
 use crate::memory::DType;
-use crate::plan::{AttentionShape, CacheFormat, LayerConfig, Limits, Model, QuerySplit, Routes, Routing};
+use crate::plan::{
+    AttentionShape, CacheFormat, Hardware, LayerConfig, Limits, Model, QuerySplit, Routes, Routing,
+    TokenSplit,
+};
 use crate::topology::Topology;
 use crate::{Error, Result};
 
@@ -42,58 +47,76 @@ impl TopologyArgs {
     }
 }
 
-/// Parses one of `choices` by name, for library types that do not know clap.
-fn one_of<T: Copy + Send + Sync>(choices: &'static [(&str, T)]) -> impl TypedValueParser<Value = T> {
-    PossibleValuesParser::new(choices.iter().map(|&(name, _)| name)).try_map(|given| {
-        choices.iter().find(|(name, _)| *name == given).map(|&(_, value)| value).ok_or("unknown value")
-    })
+/// Parses a library enum by the names of its variants.
+fn named<T>() -> impl TypedValueParser<Value = T>
+where
+    T: FromStr<Err = strum::ParseError> + VariantNames + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse::<T>())
 }
 
-const DTYPES: &[(&str, DType)] = &[("bf16", DType::Bf16), ("f16", DType::F16), ("f32", DType::F32)];
-const FORMATS: &[(&str, CacheFormat)] = &[("auto", CacheFormat::Auto), ("int8", CacheFormat::Int8)];
-const ROUTES: &[(&str, Routes)] =
-    &[("auto", Routes::Auto), ("least-bytes", Routes::LeastBytes), ("gather", Routes::Gather)];
-const SPLITS: &[(&str, QuerySplit)] =
-    &[("auto", QuerySplit::Auto), ("on", QuerySplit::On), ("off", QuerySplit::Off)];
+fn float_type() -> impl TypedValueParser<Value = DType> {
+    PossibleValuesParser::new(["bf16", "f16", "f32"]).try_map(|name| name.parse::<DType>())
+}
 
 /// What a layer is beside its topology and shape.
 #[derive(clap::Args, Clone, Copy)]
 #[command(next_help_heading = "Types and routes")]
 pub(super) struct LayerArgs {
     /// The type of activations [default: bf16, or for `run` the file's]
-    #[arg(long, value_parser = one_of(DTYPES))]
+    #[arg(long, value_parser = float_type())]
     pub dtype: Option<DType>,
     /// The format of the main KV cache; `auto` is the activations' type
-    #[arg(long, value_name = "FORMAT", default_value = "auto", value_parser = one_of(FORMATS))]
+    #[arg(long, value_name = "FORMAT", default_value = "auto", value_parser = named::<CacheFormat>())]
     pub kv_cache: CacheFormat,
     /// The format of the indexer cache
-    #[arg(long, value_name = "FORMAT", default_value = "auto", value_parser = one_of(FORMATS))]
+    #[arg(long, value_name = "FORMAT", default_value = "auto", value_parser = named::<CacheFormat>())]
     pub index_cache: CacheFormat,
-    /// How queries meet sharded history; `auto` weighs bytes and latency, `gather` is vllm-ascend's way
-    #[arg(long, default_value = "auto", value_parser = one_of(ROUTES))]
+    /// How queries meet sharded history; `auto` takes the least modelled time, `gather` is vllm-ascend's way
+    #[arg(long, default_value = "auto", value_parser = named::<Routes>())]
     pub routes: Routes,
     /// Whether ranks with the same queries divide the indexer's work; `off` is vllm-ascend's way
-    #[arg(long, value_name = "WHEN", default_value = "auto", value_parser = one_of(SPLITS))]
+    #[arg(long, value_name = "WHEN", default_value = "auto", value_parser = named::<QuerySplit>())]
     pub query_split: QuerySplit,
-    /// The rate at which a rank receives, in GB/s
-    #[arg(long, value_name = "RATE", default_value_t = Routing::default().link_gb_per_s)]
-    pub link_gb_per_s: f64,
-    /// The fixed cost of a collective, in microseconds
-    #[arg(long, value_name = "TIME", default_value_t = Routing::default().collective_latency_us)]
-    pub collective_latency_us: f64,
-    /// The rate at which a rank's indexer scores, in TFLOP/s
-    #[arg(long, value_name = "RATE", default_value_t = Routing::default().indexer_tflops)]
-    pub indexer_tflops: f64,
+    /// Whether a TP group swaps heads for tokens to attend; `auto` does so only with `--routes auto`
+    #[arg(long, value_name = "WHEN", default_value = "auto", value_parser = named::<TokenSplit>())]
+    pub token_split: TokenSplit,
+    /// Keep each request's output bits independent of the rest of the batch
+    #[arg(long)]
+    pub batch_invariant: bool,
+    /// The most workspace that a rank may hold, in bytes or with k, m or g [default: 512m, and under DCP room to
+    /// gather the longest request]
+    #[arg(long, value_name = "SIZE", value_parser = byte_count)]
+    pub workspace: Option<usize>,
+    /// The time model: a2, a3, or a file from `bench --calibrate` [default: the NPU's, or a3]
+    #[arg(long, value_name = "NAME|FILE", value_parser = PathBufValueParser::new().try_map(|path| Hardware::open(&path)))]
+    pub hardware: Option<Hardware>,
+    /// The rate at which a rank receives, in GB/s [default: the time model's]
+    #[arg(long, value_name = "RATE")]
+    pub link_gb_per_s: Option<f64>,
+    /// The fixed cost of a collective, in microseconds [default: the time model's]
+    #[arg(long, value_name = "TIME")]
+    pub collective_latency_us: Option<f64>,
+    /// The rate at which a rank's indexer scores, in TFLOP/s [default: the time model's]
+    #[arg(long, value_name = "RATE")]
+    pub indexer_tflops: Option<f64>,
 }
 
 impl LayerArgs {
     pub fn config(&self, topology: Topology, shape: AttentionShape, limits: Limits) -> Result<LayerConfig> {
-        let &Self { kv_cache, index_cache, routes, query_split, .. } = self;
-        let &Self { link_gb_per_s, collective_latency_us, indexer_tflops, .. } = self;
+        let routing = Routing::new(self.routes, self.query_split);
         let config = LayerConfig {
-            kv_cache,
-            index_cache,
-            routing: Routing { routes, query_split, link_gb_per_s, collective_latency_us, indexer_tflops },
+            kv_cache: self.kv_cache,
+            index_cache: self.index_cache,
+            routing: routing.with_figures(
+                self.link_gb_per_s,
+                self.collective_latency_us,
+                self.indexer_tflops,
+            ),
+            token_split: self.token_split,
+            batch_invariant: self.batch_invariant,
+            workspace_bytes: self.workspace,
+            hardware: self.hardware,
             ..LayerConfig::new(topology, shape, self.dtype.unwrap_or(DType::Bf16), limits)
         };
         config.check().map(|()| config)
@@ -104,7 +127,10 @@ impl LayerArgs {
 pub(super) fn upstream(config: &LayerConfig) -> Result<LayerConfig> {
     Ok(LayerConfig {
         topology: config.topology.with_indexer_shards(1)?,
-        routing: Routing::upstream(),
+        routing: Routing { routes: Routes::Gather, query_split: QuerySplit::Off, ..config.routing },
+        token_split: TokenSplit::Off,
+        batch_invariant: false,
+        workspace_bytes: None,
         ..*config
     })
 }
@@ -128,13 +154,21 @@ pub(super) fn model(name_or_path: &Path) -> anyhow::Result<Model> {
     Model::from_config_json(&json::read_text(path)?).with_context(|| json::origin(path))
 }
 
-/// Parses a token count, in which `k` stands for 1024 and `m` for 1024 k.
-pub(super) fn token_count(text: &str) -> Result<usize, String> {
+/// Parses a whole number, in which `k` stands for 1024, `m` for 1024 k and `g` for 1024 m.
+fn scaled_count(text: &str) -> Option<usize> {
     let text = text.to_lowercase();
     let scaled = |suffix, unit| Some((text.strip_suffix(suffix)?, unit));
-    let (digits, unit) = scaled('k', 1 << 10).or(scaled('m', 1 << 20)).unwrap_or((&text, 1));
-    let count = digits.parse::<usize>().ok().and_then(|count| count.checked_mul(unit));
-    count.ok_or_else(|| "expected a whole number of tokens, such as 4096, 128k or 1m".to_owned())
+    let (digits, unit) =
+        scaled('k', 1 << 10).or(scaled('m', 1 << 20)).or(scaled('g', 1 << 30)).unwrap_or((&text, 1));
+    digits.parse::<usize>().ok()?.checked_mul(unit)
+}
+
+pub(super) fn token_count(text: &str) -> Result<usize, &'static str> {
+    scaled_count(text).ok_or("expected a whole number of tokens, such as 4096, 128k or 1m")
+}
+
+fn byte_count(text: &str) -> Result<usize, &'static str> {
+    scaled_count(text).ok_or("expected a whole number of bytes, such as 700000000, 384m or 2g")
 }
 
 /// The activations' type and any quantised cache, as part of a report's line.

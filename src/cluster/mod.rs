@@ -1,10 +1,10 @@
 //! All ranks of a stage in one process, a thread each, with a block allocator. Host tensors go in and come out.
 
+mod activations;
 mod blocks;
 mod pool;
 mod rank;
 mod threads;
-mod timing;
 mod tokens;
 
 use std::ops::Range;
@@ -12,14 +12,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use blocks::RequestId;
-pub use timing::StageTime;
 pub use tokens::{Chunk, History, IndexerTokens, Output, Tokens};
 
 use crate::backend::Backend;
 use crate::comm::{Communicator, Hub, Local};
 use crate::error::{Result, ensure};
-use crate::plan::schedule::Scheduler;
+pub use crate::layer::timing::StageTime;
+use crate::layer::timing::Timer;
 use crate::plan::{Batch, Cost, GraphShape, LayerConfig, Planner, Request};
+use crate::schedule::Scheduler;
 use blocks::Requests;
 use rank::Rank;
 use tokens::Source;
@@ -76,7 +77,7 @@ impl Cluster {
             "the first layer must have an indexer"
         );
         let planner = Planner::new(config.topology, config.limits, 0)?;
-        threads::ensure_room(config.topology.stage_size(), Scheduler::footprint(&config))?;
+        threads::ensure_room(config.topology.stage_size(), Scheduler::footprint(&config)?)?;
         let start = |rank, ()| Rank::new(config, rank, connect(rank)?, indexer_layers, blocks);
         let ranks = threads::each(std::iter::repeat_n((), config.topology.stage_size()), None, start)?;
         let requests = Requests::new(blocks, config.topology.block_tokens());
@@ -184,13 +185,18 @@ impl Cluster {
         self.ranks.iter().map(|rank| rank.layer.usage()).collect()
     }
 
+    /// The workspace that each rank holds, in bytes.
+    pub fn workspace_bytes(&self) -> Vec<usize> {
+        self.ranks.iter().map(|rank| rank.layer.workspace_bytes()).collect()
+    }
+
     /// Starts timing the stages afresh, which waits for the device after each, or stops.
     pub fn time_stages(&mut self, on: bool) {
-        self.ranks.iter_mut().for_each(|rank| rank.timer = timing::Timer::new(on));
+        self.ranks.iter_mut().for_each(|rank| rank.layer.timer = Timer::new(on));
     }
 
     /// Each rank's time in each stage since [`time_stages`](Self::time_stages).
     pub fn stage_times(&self) -> Vec<Vec<StageTime>> {
-        self.ranks.iter().map(|rank| rank.timer.times().to_vec()).collect()
+        self.ranks.iter().map(|rank| rank.layer.timer.times().to_vec()).collect()
     }
 }

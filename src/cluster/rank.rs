@@ -1,19 +1,18 @@
 //! One rank of a cluster: its layer, its caches, and the copies between host tensors and its device.
 
-use super::timing::Timer;
-use super::tokens::{Output, Source, token_shapes};
+use super::activations::Activations;
+use super::tokens::{Output, Source};
 use crate::backend::Backend;
 use crate::comm::Communicator;
 use crate::error::{Error, Result};
-use crate::layer::{Cache, Layer, NewTokens, PagedCache};
-use crate::memory::{Buffer, DType, Tensor, View};
+use crate::layer::{Layer, PagedCache};
+use crate::memory::{Buffer, Tensor, View};
 use crate::plan::{LayerConfig, Planner};
 use crate::topology::Coordinates;
 
 pub(super) struct Rank {
     pub place: Coordinates,
     pub description: String,
-    pub timer: Timer,
     /// For each layer.
     pub caches: Vec<PagedCache>,
     /// The step's inputs and outputs on the device.
@@ -21,13 +20,6 @@ pub(super) struct Rank {
     /// For each layer, this rank's tokens and heads of the last step.
     results: Vec<Output>,
     pub layer: Layer,
-}
-
-/// A layer's tensors on the device: the inputs in their usual order, then the outputs.
-struct Activations<'a> {
-    inputs: [View<'a>; 7],
-    topk: View<'a>,
-    out: View<'a>,
 }
 
 impl Rank {
@@ -45,15 +37,7 @@ impl Rank {
             .collect::<Result<_>>();
         let caches = caches.inspect_err(|error| layer.abort(error))?;
         let (place, description) = (config.topology.coordinates(rank)?, layer.backend().describe());
-        Ok(Self {
-            place,
-            description,
-            timer: Timer::new(false),
-            caches,
-            activations: Buffer::host(0)?,
-            results: Vec::new(),
-            layer,
-        })
+        Ok(Self { place, description, caches, activations: Buffer::host(0)?, results: Vec::new(), layer })
     }
 
     /// Runs every layer. Whatever goes wrong, the other ranks hear of it.
@@ -62,20 +46,17 @@ impl Rank {
     }
 
     fn run(&mut self, planner: &Planner, sources: &[Source<'_>]) -> Result<()> {
-        let Self { layer, timer, caches, results, .. } = self;
-        let tokens = planner.step().tokens(self.place.pcp);
+        let Self { layer, caches, results, .. } = self;
+        let step = planner.step();
         let attends = sources.iter().all(|source| source.has_queries);
-        timer.time("load", layer, |layer| layer.load(planner))?;
-        let device = Activations::new(&mut self.activations, layer, tokens, attends)?;
+        if attends { layer.load(planner) } else { layer.load_for_writing(planner) }?;
+        let device = Activations::new(&mut self.activations, layer, step.tokens(self.place.pcp), attends)?;
         results.clear();
-        for (index, cache) in caches.iter().enumerate() {
-            for (input, &target) in
-                device.inputs.iter().enumerate().filter(|(_, target)| target.byte_len() > 0)
-            {
-                let rows = gather_rows(target, planner, self.place, sources, (index, input))?;
-                layer.backend().upload(target, rows.bytes())?;
-            }
-            cache.with(|cache| device.run(layer, timer, cache, attends))?;
+        for (model_layer, cache) in caches.iter().enumerate() {
+            device.upload(layer, step, self.place, sources, model_layer)?;
+            cache.with(
+                |cache| if attends { device.forward(layer, cache) } else { device.write(layer, cache) },
+            )?;
             let mut download = |source: View<'_>| {
                 let mut tensor = Tensor::zeros(source.dtype(), source.shape())?;
                 layer.backend().download(tensor.bytes_mut(), source).map(|()| tensor)
@@ -103,74 +84,6 @@ impl Rank {
                         .copy_from(&result.topk.view().narrow(0, piece.tokens())?);
                 }
             }
-        }
-        Ok(())
-    }
-}
-
-/// This rank's tokens and heads of one input of one layer, shaped like `target`. Padding and absent inputs are zeros.
-fn gather_rows(
-    target: View<'_>,
-    planner: &Planner,
-    place: Coordinates,
-    sources: &[Source<'_>],
-    (layer, input): (usize, usize),
-) -> Result<Tensor> {
-    let (step, mut rows) = (planner.step(), Tensor::zeros(target.dtype(), target.shape())?);
-    for piece in step.pieces(place.pcp) {
-        let Some(request) = piece.request else { continue };
-        let Some(tensor) = sources[request].layers[layer][input] else { continue };
-        let first = sources[request].range.start + piece.start_pos - step.requests[request].computed;
-        // Only attention queries are wider in the whole model than on a rank.
-        let (width, share) = (target.dim(1), if tensor.shape()[1] > target.dim(1) { place.tp } else { 0 });
-        let source = tensor
-            .view()
-            .narrow(0, first..first + piece.len)?
-            .narrow(1, share * width..(share + 1) * width)?;
-        rows.view_mut().narrow(0, piece.tokens())?.copy_from(&source);
-    }
-    Ok(rows)
-}
-
-impl<'a> Activations<'a> {
-    /// Lays the tensors out in `memory`, which grows if it must. Without `attends`, only the keys have rows.
-    fn new(memory: &'a mut Buffer, layer: &mut Layer, tokens: usize, attends: bool) -> Result<Self> {
-        let config = *layer.config();
-        let (shape, heads) = (config.shape, config.local_heads());
-        let inputs = token_shapes(&shape, heads).into_iter().map(|row| (config.dtype, row));
-        let tensors =
-            inputs.chain([(DType::I32, vec![shape.topk]), (config.dtype, vec![heads, shape.latent_dim])]);
-        let (mut layout, mut end) = (Vec::new(), 0usize);
-        for (index, (dtype, mut shape)) in tensors.enumerate() {
-            shape.insert(0, if attends || index < 3 { tokens } else { 0 });
-            let bytes = shape.iter().product::<usize>() * dtype.size();
-            layout.push((end, dtype, shape));
-            end += bytes.next_multiple_of(64);
-        }
-        if end > memory.len() || memory.is_empty() {
-            *memory = layer.backend().allocate(end.max(64))?;
-        }
-        let memory: &'a Buffer = memory;
-        let views =
-            layout.iter().map(|(offset, dtype, shape)| memory.bytes().dense_at(*offset, *dtype, shape));
-        let views = views.collect::<Result<Vec<_>>>()?;
-        Ok(Self { inputs: std::array::from_fn(|input| views[input]), topk: views[7], out: views[8] })
-    }
-
-    fn run(&self, layer: &mut Layer, timer: &mut Timer, cache: &Cache<'_>, attends: bool) -> Result<()> {
-        let has_indexer = !cache.index.is_empty();
-        let Self { inputs: [kv_latent, k_rope, index_k, q_nope, q_rope, index_q, weights], topk, out } =
-            *self;
-        let new = NewTokens { kv_latent, k_rope: Some(k_rope), index_key: has_indexer.then_some(index_k) };
-        timer.time("exchange", layer, |layer| layer.exchange(&new))?;
-        timer.time("write", layer, |layer| layer.write(&new, cache))?;
-        if attends && has_indexer {
-            timer.time("select", layer, |layer| layer.select(index_q, weights, cache, topk))?;
-            timer.time("remap", layer, |layer| layer.remap(topk))?;
-        }
-        if attends {
-            timer.time("attend", layer, |layer| layer.attend(q_nope, Some(q_rope), cache, topk, out))?;
-            timer.time("merge", layer, |layer| layer.merge(out))?;
         }
         Ok(())
     }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use strum::{Display, EnumCount, VariantArray};
+
 use super::RequestId;
 use crate::error::{Result, ensure};
 use crate::memory::{DType, Tensor};
@@ -65,53 +67,93 @@ pub struct Output {
     pub topk: Tensor,
 }
 
-/// A layer's input tensors, in this order throughout.
-pub(super) const INPUT_NAMES: [&str; 7] =
-    ["kv_latent", "k_rope", "index_k", "q_nope", "q_rope", "index_q", "index_weights"];
+/// A layer's input tensors.
+#[derive(Clone, Copy, Display, EnumCount, VariantArray)]
+#[strum(serialize_all = "snake_case")]
+pub(super) enum Input {
+    KvLatent,
+    KRope,
+    IndexK,
+    QNope,
+    QRope,
+    IndexQ,
+    IndexWeights,
+}
 
-/// The shape of one token in each input, with `heads` attention heads.
-pub(super) fn token_shapes(shape: &AttentionShape, heads: usize) -> [Vec<usize>; 7] {
-    let AttentionShape { latent_dim, rope_dim, index_heads, index_dim, .. } = *shape;
-    [
-        vec![latent_dim],
-        vec![rope_dim],
-        vec![index_dim],
-        vec![heads, latent_dim],
-        vec![heads, rope_dim],
-        vec![index_heads, index_dim],
-        vec![index_heads],
-    ]
+impl Input {
+    /// Whether it goes into a cache.
+    pub fn is_key(self) -> bool {
+        matches!(self, Self::KvLatent | Self::KRope | Self::IndexK)
+    }
+
+    pub fn is_split_by_heads(self) -> bool {
+        matches!(self, Self::QNope | Self::QRope)
+    }
+
+    /// The shape of one token, with `heads` attention heads.
+    pub fn token_shape(self, shape: &AttentionShape, heads: usize) -> Vec<usize> {
+        match self {
+            Self::KvLatent => vec![shape.latent_dim],
+            Self::KRope => vec![shape.rope_dim],
+            Self::IndexK => vec![shape.index_dim],
+            Self::QNope => vec![heads, shape.latent_dim],
+            Self::QRope => vec![heads, shape.rope_dim],
+            Self::IndexQ => vec![shape.index_heads, shape.index_dim],
+            Self::IndexWeights => vec![shape.index_heads],
+        }
+    }
+}
+
+/// One layer's tensors of a chunk or a history.
+#[derive(Clone, Copy)]
+pub(super) enum LayerSource<'a> {
+    Tokens(&'a Tokens),
+    History(&'a History),
+}
+
+impl<'a> LayerSource<'a> {
+    pub fn get(self, input: Input) -> Option<&'a Tensor> {
+        match (self, input) {
+            (
+                Self::Tokens(Tokens { kv_latent, .. }) | Self::History(History { kv_latent, .. }),
+                Input::KvLatent,
+            ) => Some(kv_latent),
+            (Self::Tokens(Tokens { k_rope, .. }) | Self::History(History { k_rope, .. }), Input::KRope) => {
+                Some(k_rope)
+            }
+            (Self::History(history), Input::IndexK) => history.index_k.as_ref(),
+            (Self::History(_), _) => None,
+            (Self::Tokens(tokens), Input::QNope) => Some(&tokens.q_nope),
+            (Self::Tokens(tokens), Input::QRope) => Some(&tokens.q_rope),
+            (Self::Tokens(tokens), Input::IndexK) => tokens.indexer.as_ref().map(|indexer| &indexer.key),
+            (Self::Tokens(tokens), Input::IndexQ) => tokens.indexer.as_ref().map(|indexer| &indexer.q),
+            (Self::Tokens(tokens), Input::IndexWeights) => {
+                tokens.indexer.as_ref().map(|indexer| &indexer.weights)
+            }
+        }
+    }
 }
 
 /// A chunk or a history, as the tensors that each layer has.
 pub(super) struct Source<'a> {
     pub request: RequestId,
-    pub layers: Vec<[Option<&'a Tensor>; 7]>,
+    pub layers: Vec<LayerSource<'a>>,
     pub range: Range<usize>,
     pub has_queries: bool,
 }
 
 impl<'a> Source<'a> {
     pub fn of_chunk(chunk: &Chunk<'a>) -> Self {
-        let tensors = |Tokens { q_nope, q_rope, kv_latent, k_rope, indexer }: &'a Tokens| {
-            let [key, q, weights] = indexer
-                .as_ref()
-                .map_or([None; 3], |indexer| [&indexer.key, &indexer.q, &indexer.weights].map(Some));
-            [Some(kv_latent), Some(k_rope), key, Some(q_nope), Some(q_rope), q, weights]
-        };
         Self {
             request: chunk.request,
-            layers: chunk.layers.iter().map(tensors).collect(),
+            layers: chunk.layers.iter().map(LayerSource::Tokens).collect(),
             range: chunk.range.clone(),
             has_queries: true,
         }
     }
 
     pub fn of_history(request: RequestId, layers: &'a [History], range: Range<usize>) -> Self {
-        let tensors = |layer: &'a History| {
-            [Some(&layer.kv_latent), Some(&layer.k_rope), layer.index_k.as_ref(), None, None, None, None]
-        };
-        Self { request, layers: layers.iter().map(tensors).collect(), range, has_queries: false }
+        Self { request, layers: layers.iter().map(LayerSource::History).collect(), range, has_queries: false }
     }
 
     pub fn check(&self, config: &LayerConfig, indexer_layers: &[bool], chunk: usize) -> Result<()> {
@@ -123,17 +165,18 @@ impl<'a> Source<'a> {
             indexer_layers.len()
         );
         ensure!(range.start <= range.end, field, "the range {range:?} runs backwards");
-        let shapes = token_shapes(&config.shape, config.shape.heads);
         for (layer, (tensors, &has_indexer)) in self.layers.iter().zip(indexer_layers).enumerate() {
             let field = format_args!("{field}.layers[{layer}]");
             ensure!(
-                tensors[2].is_some() == has_indexer,
+                tensors.get(Input::IndexK).is_some() == has_indexer,
                 field,
                 "must have indexer inputs exactly if the layer has an indexer"
             );
-            for ((tensor, name), shape) in tensors.iter().zip(INPUT_NAMES).zip(&shapes) {
-                let Some(tensor) = tensor else { continue };
-                let (field, dtype) = (format_args!("{field}.{name}"), config.dtype);
+            for &input in Input::VARIANTS {
+                let Some(tensor) = tensors.get(input) else { continue };
+                let shape = input.token_shape(&config.shape, config.shape.heads);
+                let field = format_args!("{field}.{input}");
+                let dtype = config.dtype;
                 ensure!(tensor.dtype() == dtype, field, "expected dtype {dtype}, got {}", tensor.dtype());
                 let fits = tensor.shape()[0] >= range.end && tensor.shape()[1..] == shape[..];
                 ensure!(

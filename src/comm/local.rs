@@ -177,6 +177,10 @@ impl Local {
 }
 
 impl Communicator for Local {
+    fn max_in_flight(&self) -> usize {
+        usize::MAX
+    }
+
     fn start(&mut self, collective: &Collective<'_>) -> Result<()> {
         self.check(collective)?;
         let post = self.post(collective)?;

@@ -12,8 +12,20 @@ use crate::topology::{Axis, Sharding};
 pub(crate) const QUANT_GROUP: usize = 128;
 
 /// How a cache stores its rows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[derive(Display, EnumString, IntoStaticStr, VariantArray, VariantNames)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    Display,
+    EnumString,
+    IntoStaticStr,
+    VariantArray,
+    VariantNames,
+)]
 #[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum CacheFormat {
@@ -137,6 +149,12 @@ impl LayerConfig {
             sharding: self.topology.indexer_sharding().of_any_cache(),
             axis: Axis::IndexerShard,
         }
+    }
+
+    /// Whether some layers may keep their indexer cache unquantised. Nothing of that cache then passes through the
+    /// workspace, so one program serves both formats.
+    pub(crate) fn index_format_may_vary(&self) -> bool {
+        self.index_cache == CacheFormat::Int8 && self.host_writes_cache && self.topology.indexer_shards() == 1
     }
 
     /// The tensors of the main cache: latent and rope, latent alone at rope width 0, or one packed int8 tensor.

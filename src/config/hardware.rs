@@ -89,9 +89,23 @@ impl Hardware {
             Error::invalid("hardware", format_args!("`{given}` is not a2, a3 or a readable file: {error}"))
         })?;
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-        let hardware: Self = serde_json::from_str(&text)
-            .map_err(|error| Error::invalid("hardware", format_args!("{given}: {error}")))?;
+        Self::parse(&text, &format!("{given}: "))
+    }
+
+    /// The figures in a JSON object with the names of these fields.
+    pub fn from_json(text: &str) -> Result<Self> {
+        Self::parse(text, "")
+    }
+
+    fn parse(text: &str, origin: &str) -> Result<Self> {
+        let unreadable = |error| Error::invalid("hardware", format_args!("{origin}{error}"));
+        let hardware: Self = serde_json::from_str(text).map_err(unreadable)?;
         hardware.check().map(|()| hardware)
+    }
+
+    /// What [`from_json`](Self::from_json) reads.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string_pretty(self).expect("numbers always serialise")
     }
 
     pub(super) fn check(&self) -> Result<()> {

@@ -83,7 +83,8 @@ impl LayerConfig {
         ensure!(
             heads.is_multiple_of(tp),
             "heads",
-            "TP = {tp} must divide the {heads} attention heads; padding them with zeros to {} would work",
+            "TP = {tp} must divide the {heads} attention heads; pad them to {} with heads whose weights are zero, \
+             or choose another TP",
             heads.next_multiple_of(tp)
         );
         Ok(())

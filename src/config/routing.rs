@@ -5,8 +5,20 @@ use strum::{Display, EnumString, IntoStaticStr, VariantArray, VariantNames};
 use crate::error::{Result, ensure};
 
 /// How each request's queries meet its sharded history.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[derive(Display, EnumString, IntoStaticStr, VariantArray, VariantNames)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    Display,
+    EnumString,
+    IntoStaticStr,
+    VariantArray,
+    VariantNames,
+)]
 #[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Routes {
@@ -20,8 +32,20 @@ pub enum Routes {
 }
 
 /// Whether ranks that hold the same queries divide the indexer's work.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[derive(Display, EnumString, IntoStaticStr, VariantArray, VariantNames)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    Display,
+    EnumString,
+    IntoStaticStr,
+    VariantArray,
+    VariantNames,
+)]
 #[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum QuerySplit {
@@ -35,8 +59,20 @@ pub enum QuerySplit {
 }
 
 /// Whether a TP group swaps heads for tokens, so that each rank attends with all heads for some of the tokens.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[derive(Display, EnumString, IntoStaticStr, VariantArray, VariantNames)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    Display,
+    EnumString,
+    IntoStaticStr,
+    VariantArray,
+    VariantNames,
+)]
 #[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum TokenSplit {
@@ -78,6 +114,32 @@ impl Routing {
     /// A policy with the default figures.
     pub fn new(routes: Routes, query_split: QuerySplit) -> Self {
         Self { routes, query_split, link_gb_per_s: 100.0, collective_latency_us: 30.0, indexer_tflops: 50.0 }
+    }
+
+    /// The same policy with the figures that are given, each of which then replaces its part of the hardware's.
+    pub fn with_figures(
+        self,
+        link_gb_per_s: Option<f64>,
+        collective_latency_us: Option<f64>,
+        indexer_tflops: Option<f64>,
+    ) -> Self {
+        // A field that equals its default counts as not given, so that value moves to the next float.
+        let mark = |given: Option<f64>, held: f64, default: f64| match given {
+            Some(value) if value == default => value.next_up(),
+            Some(value) => value,
+            None => held,
+        };
+        let defaults = Self::default();
+        Self {
+            link_gb_per_s: mark(link_gb_per_s, self.link_gb_per_s, defaults.link_gb_per_s),
+            collective_latency_us: mark(
+                collective_latency_us,
+                self.collective_latency_us,
+                defaults.collective_latency_us,
+            ),
+            indexer_tflops: mark(indexer_tflops, self.indexer_tflops, defaults.indexer_tflops),
+            ..self
+        }
     }
 
     /// vllm-ascend's behaviour.

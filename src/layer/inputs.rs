@@ -1,9 +1,10 @@
 //! A layer's arguments, and the checks that come before anything is sent or written.
 
 use super::Cache;
+use super::arguments::{Arguments, IndexQueries, Queries};
+use crate::config::{CacheFormat, LayerConfig, Plane};
 use crate::error::{Result, ensure};
 use crate::memory::{DType, Device, View};
-use crate::plan::{LayerConfig, Plane};
 
 /// One layer's activations on one rank, after the projections and RoPE.
 #[derive(Clone, Copy, Debug)]
@@ -42,8 +43,12 @@ pub struct NewTokens<'a> {
     pub index_key: Option<View<'a>>,
 }
 
-/// The two tensors of attention queries or of indexer queries. Only a rope part can be absent.
-pub(super) type Pair<'a> = (View<'a>, Option<View<'a>>);
+/// Which caches a call reads or writes.
+#[derive(Clone, Copy, Default)]
+pub(super) struct CacheUse {
+    pub main: bool,
+    pub index: bool,
+}
 
 /// Checks arguments against the loaded step, and cuts them to its tokens.
 pub(super) struct Checker {
@@ -68,7 +73,41 @@ impl Checker {
         Ok(view.map(|view| self.rows(name, view, self.config.dtype, row)).transpose()?.filter(|_| width > 0))
     }
 
-    pub fn new_tokens<'a>(&self, new: &NewTokens<'a>) -> Result<NewTokens<'a>> {
+    /// Checks every tensor that a call has been given, and the caches that it will use. The others are dropped.
+    pub fn all<'a>(&self, given: &Arguments<'a>, uses: CacheUse) -> Result<Arguments<'a>> {
+        let mut checked = Arguments {
+            new_tokens: given.new_tokens.map(|new| self.new_tokens(&new)).transpose()?,
+            queries: given.queries.map(|queries| self.queries(queries)).transpose()?,
+            ..Arguments::default()
+        };
+        let cache = Cache { main: given.main_cache, index: given.index_cache };
+        if uses.main {
+            self.main_cache(&cache, given.new_tokens.is_some())?;
+            checked.main_cache = cache.main;
+        }
+        checked.index_queries = given.index_queries.map(|queries| self.index_queries(queries)).transpose()?;
+        if uses.index {
+            self.for_index_cache(&cache).index_cache(&cache, given.writes_index_keys())?;
+            checked.index_cache = cache.index;
+            let has_scales = given.index_queries.is_some_and(|queries| queries.scales.is_some());
+            ensure!(!has_scales || cache.index.len() == 2, "index_q_scale", "needs an int8 indexer cache");
+        }
+        checked.topk = given.topk.map(|topk| self.topk(topk, given.index_queries.is_some())).transpose()?;
+        checked.out = given.out.map(|out| self.out(out)).transpose()?;
+        checked.check_overlaps().map(|()| checked)
+    }
+
+    /// The checker for this layer's indexer cache, which may be unquantised though others are not.
+    fn for_index_cache(&self, cache: &Cache<'_>) -> Self {
+        let is_plain = matches!(cache.index, [keys] if keys.dtype() != DType::I8);
+        let mut config = self.config;
+        if is_plain && config.index_format_may_vary() {
+            config.index_cache = CacheFormat::Auto;
+        }
+        Self { config, ..*self }
+    }
+
+    fn new_tokens<'a>(&self, new: &NewTokens<'a>) -> Result<NewTokens<'a>> {
         let LayerConfig { shape, dtype, host_writes_cache, .. } = self.config;
         ensure!(!host_writes_cache, "host_writes_cache", "is set, so the layer neither exchanges nor writes");
         Ok(NewTokens {
@@ -81,26 +120,38 @@ impl Checker {
         })
     }
 
-    pub fn queries<'a>(&self, q_nope: View<'a>, q_rope: Option<View<'a>>) -> Result<Pair<'a>> {
-        let (shape, heads) = (self.config.shape, self.config.local_heads());
-        let q_nope = self.rows("q_nope", q_nope, self.config.dtype, &[heads, shape.latent_dim])?;
-        Ok((q_nope, self.rope("q_rope", q_rope, &[heads, shape.rope_dim])?))
+    fn queries<'a>(&self, queries: Queries<'a>) -> Result<Queries<'a>> {
+        let shape = self.config.shape;
+        let heads = self.config.local_heads();
+        Ok(Queries {
+            nope: self.rows("q_nope", queries.nope, self.config.dtype, &[heads, shape.latent_dim])?,
+            rope: self.rope("q_rope", queries.rope, &[heads, shape.rope_dim])?,
+        })
     }
 
-    pub fn index_queries<'a>(&self, q: View<'a>, weights: View<'a>) -> Result<[View<'a>; 2]> {
+    fn index_queries<'a>(&self, queries: IndexQueries<'a>) -> Result<IndexQueries<'a>> {
         let LayerConfig { shape, dtype, .. } = self.config;
-        Ok([
-            self.rows("index_q", q, dtype, &[shape.index_heads, shape.index_dim])?,
-            self.rows("index_weights", weights, dtype, &[shape.index_heads])?,
-        ])
+        let heads = shape.index_heads;
+        let is_quantised = queries.scales.is_some();
+        let q_type = if is_quantised { DType::I8 } else { dtype };
+        let any_float = is_quantised && queries.weights.dtype().is_float();
+        let weight_type = if any_float { queries.weights.dtype() } else { dtype };
+        Ok(IndexQueries {
+            q: self.rows("index_q", queries.q, q_type, &[heads, shape.index_dim])?,
+            weights: self.rows("index_weights", queries.weights, weight_type, &[heads])?,
+            scales: queries
+                .scales
+                .map(|scales| self.rows("index_q_scale", scales, DType::F16, &[heads]))
+                .transpose()?,
+        })
     }
 
-    pub fn topk<'a>(&self, topk: View<'a>, written: bool) -> Result<View<'a>> {
+    fn topk<'a>(&self, topk: View<'a>, written: bool) -> Result<View<'a>> {
         ensure!(topk.is_writable() || !written, "topk", "is read-only");
         self.rows("topk", topk, DType::I32, &[self.config.shape.topk])
     }
 
-    pub fn out<'a>(&self, out: View<'a>) -> Result<View<'a>> {
+    fn out<'a>(&self, out: View<'a>) -> Result<View<'a>> {
         ensure!(out.is_writable(), "out", "is read-only");
         self.rows("out", out, self.config.dtype, &[self.config.local_heads(), self.config.shape.latent_dim])
     }

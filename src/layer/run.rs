@@ -1,176 +1,115 @@
-//! What the stages share: views of the schedule's lists and regions, collectives, and history gathers.
+//! Running segments of the active program, after the ranks have agreed on the step.
 
-use std::ops::Range;
+use super::Layer;
+use super::arguments::Arguments;
+use super::execute::{Bindings, Executor};
+use super::inputs::Checker;
+use super::timing::Timer;
+use crate::backend::Shard;
+use crate::error::{Error, Result, ensure};
+use crate::memory::View;
+use crate::schedule::Segment;
 
-use crate::backend::{Backend, Coverage, Rows};
-use crate::comm::{Collective, Communicator, Pattern};
-use crate::error::Result;
-use crate::memory::{DType, View};
-use crate::plan::schedule::{Field, History, Pick, Records, Region, RowLists, Schedule, Shares, Transfer};
-use crate::plan::{LayerConfig, Span};
-
-/// A cache's one or two tensors.
-pub(super) type Planes<'a> = (View<'a>, Option<View<'a>>);
-
-pub(super) struct Run<'a> {
-    pub config: &'a LayerConfig,
-    /// This rank's shard of the main cache.
-    pub shard: usize,
-    pub records: &'a Records,
-    pub schedule: &'a Schedule,
-    pub shares: &'a [Range<usize>],
-    pub lists: View<'a>,
-    pub workspace: View<'a>,
-    pub backend: &'a mut dyn Backend,
-    pub communicator: &'a mut dyn Communicator,
-}
-
-impl<'a> Run<'a> {
-    pub fn list(&self, span: Span) -> Result<View<'a>> {
-        self.lists.dense_at(span.start * DType::I32.size(), DType::I32, &[span.len])
-    }
-
-    pub fn rows(&self, rows: &RowLists) -> Result<Rows<'a>> {
-        Ok(Rows {
-            block_table: self.list(rows.block_table)?.dense_at(
-                0,
-                DType::I32,
-                &[rows.seq_lens.len, rows.columns],
-            )?,
-            cum_query_lens: self.list(rows.cum_query_lens)?,
-            seq_lens: self.list(rows.seq_lens)?,
-            coverage: if rows.all_see_keys { Coverage::SeeKeys } else { Coverage::InRows },
+impl Layer {
+    pub(super) fn checker(&self) -> Result<Checker> {
+        let step = &self.steps[self.active];
+        ensure!(step.is_loaded, "layer", "no step is loaded; call `load` first");
+        Ok(Checker {
+            config: self.config,
+            device: self.backend.device(),
+            tokens: step.program.tokens,
+            blocks: step.program.blocks_needed,
         })
     }
 
-    /// One field of each record of a region.
-    pub fn field(&self, region: Region, Field { offset, dtype, heads, width }: Field) -> Result<View<'a>> {
-        let (offset, stride) = (region.offset + offset, region.record / dtype.size());
-        match heads {
-            Some(heads) => {
-                self.workspace.strided_at(offset, dtype, &[region.rows, heads, width], &[stride, width, 1])
-            }
-            None => self.workspace.strided_at(offset, dtype, &[region.rows, width], &[stride, 1]),
+    /// Runs segments whose arguments are checked.
+    pub(super) fn run(&mut self, segments: &[Segment], arguments: &Arguments<'_>) -> Result<()> {
+        let blocks =
+            |planes: &[View<'_>], pages_per_block| planes.first().map(|plane| plane.dim(0) / pages_per_block);
+        let index_pages = self.config.topology.indexer_sharding().pages_per_block();
+        let held = blocks(arguments.main_cache, 1)
+            .into_iter()
+            .chain(blocks(arguments.index_cache, index_pages))
+            .min();
+        self.backend.note_step(&self.steps[self.active].record, held.unwrap_or(usize::MAX));
+        self.agree()?;
+        self.run_unchecked(segments, arguments)
+    }
+
+    /// Waits for whatever was sent early for an attention that will not come.
+    pub(super) fn abandon_sends(&mut self) -> Result<()> {
+        self.progress.sent_history = None;
+        self.progress.sent_queries = None;
+        if self.travelling.is_empty() {
+            return Ok(());
+        }
+        let waited = self.executor(&Arguments::default()).0.wait_until_at_most(0);
+        waited.map_err(|error| self.fail(error))
+    }
+
+    fn agree(&mut self) -> Result<()> {
+        let step = &self.steps[self.active];
+        let Some(fingerprints) = step.program.fingerprints else { return Ok(()) };
+        let capture = self.backend.capture_id().map_err(|error| self.fail(error))?;
+        if !self.agreement.is_due(&self.steps[self.active].check, capture) {
+            return Ok(());
+        }
+        self.abandon_sends()?;
+        self.agreement.check_mailbox(self.backend.as_mut()).map_err(|error| self.fail(error))?;
+        let before = self.communicator.traffic();
+        self.run_unchecked(&[Segment::Agree], &Arguments::default())?;
+        let after = self.communicator.traffic();
+        self.agreement.traffic.recv_bytes += after.recv_bytes - before.recv_bytes;
+        self.agreement.traffic.collectives += after.collectives - before.collectives;
+
+        let step = &mut self.steps[self.active];
+        let offset = step.program.buffers[fingerprints.buf.0].offset;
+        let gathered = self.workspace.bytes().carve(offset, fingerprints.whole().layout)?;
+        match self.agreement.receive(self.backend.as_mut(), gathered, &mut step.check, capture) {
+            // Every rank sees a difference for itself, and a step that they agree on can follow.
+            Err(difference @ Error::Collective { .. }) => Err(difference),
+            received => received.map_err(|error| self.fail(error)),
         }
     }
 
-    pub fn fields(&self, region: Region, [first, second]: [Field; 2]) -> Result<[View<'a>; 2]> {
-        Ok([self.field(region, first)?, self.field(region, second)?])
-    }
-
-    /// A region of top-k rows.
-    pub fn indices(&self, region: Region) -> Result<View<'a>> {
-        self.field(region, self.records.indices.fields[0])
-    }
-
-    /// `target = source[pick]`.
-    pub fn take(&mut self, target: View<'_>, source: View<'_>, pick: &Pick) -> Result<()> {
-        match pick {
-            _ if target.byte_len() == 0 => Ok(()),
-            Pick::Range(rows) => self.backend.copy(target, source.narrow(0, rows.clone())?),
-            Pick::List(rows) => self.backend.gather_rows(target, source, self.list(*rows)?),
-        }
-    }
-
-    /// `source[pick]`: in place if there is no region to stage it in, else copied to the front of one.
-    /// Returns the whole region.
-    pub fn stage<'v>(
-        &mut self,
-        source: View<'v>,
-        pick: &Pick,
-        region: Option<Region>,
-        field: Field,
-    ) -> Result<View<'v>>
-    where
-        'a: 'v,
-    {
-        match (region, pick) {
-            (None, Pick::Range(rows)) => source.narrow(0, rows.clone()),
-            _ => {
-                let staged = self.field(region.unwrap_or_default(), field)?;
-                self.take(staged.narrow(0, 0..pick.len())?, source, pick).map(|()| staged)
-            }
-        }
-    }
-
-    fn collective(&self, transfer: &Transfer) -> Result<Collective<'a>> {
-        let &Transfer { name, axis, size, index, .. } = transfer;
-        let pattern = match transfer.shares {
-            Shares::AllGather => Pattern::AllGather,
-            Shares::AllToAll => Pattern::AllToAll,
-            Shares::Uneven(first) => {
-                let (send, recv) = self.shares[first..][..2 * size].split_at(size);
-                Pattern::Uneven { send, recv }
-            }
-        };
-        let bytes = |region: Region| self.workspace.dense_at(region.offset, DType::I8, &[region.bytes()]);
-        Ok(Collective {
-            name,
-            axis,
-            size,
-            index,
-            pattern,
-            send: bytes(transfer.send)?,
-            recv: bytes(transfer.recv)?,
-        })
-    }
-
-    pub fn start(&mut self, transfer: &Transfer) -> Result<()> {
-        if let Some((rows, source)) = transfer.pack {
-            let whole =
-                Field { offset: 0, dtype: DType::I32, heads: None, width: source.record / DType::I32.size() };
-            self.take(self.field(transfer.send, whole)?, self.field(source, whole)?, &Pick::List(rows))?;
-        }
-        self.communicator.start(&self.collective(transfer)?)
-    }
-
-    pub fn wait(&mut self, transfer: &Transfer) -> Result<()> {
-        self.communicator.wait(&self.collective(transfer)?)
-    }
-
-    pub fn transfer(&mut self, transfer: &Transfer) -> Result<()> {
-        self.start(transfer).and_then(|()| self.wait(transfer))
-    }
-
-    /// The workspace pages of a history.
-    pub fn history_pages(&self, history: &History) -> Result<Planes<'a>> {
-        let block_size = self.config.topology.block_size();
-        let [first, second] = history.planes.map(|plane| {
-            plane.map(|plane| {
-                self.workspace.dense_at(
-                    plane.pages.offset,
-                    plane.plane.dtype,
-                    &[plane.pages.rows, block_size, plane.plane.width],
-                )
-            })
+    fn run_unchecked(&mut self, segments: &[Segment], arguments: &Arguments<'_>) -> Result<()> {
+        let (mut executor, timer) = self.executor(arguments);
+        let program = executor.bindings.program;
+        let mut stages =
+            segments.iter().flat_map(|&segment| program.ops(segment).chunk_by(|a, b| a.stage == b.stage));
+        let outcome = stages.try_for_each(|ops| {
+            let start = timer.start(executor.backend)?;
+            ops.iter().try_for_each(|op| executor.execute(&op.action))?;
+            timer.stop(ops[0].stage.into(), start, executor.backend)
         });
-        Ok((first.expect("a cache has a plane")?, second.transpose()?))
+        outcome.map_err(|error| self.fail(error))
     }
 
-    /// The pages to read: the cache's own, or, after gathering them, those of the history.
-    pub fn gather<'v>(&mut self, history: Option<&History>, cache: &[View<'v>]) -> Result<Planes<'v>>
-    where
-        'a: 'v,
-    {
-        let Some(history) = history else { return Ok((cache[0], cache.get(1).copied())) };
-        let (topology, workspace) = (self.config.topology, self.workspace);
-        for (plane, &source) in history.planes.iter().flatten().zip(cache) {
-            let Some(transfer) = &plane.transfer else { continue };
-            let (dtype, width, pages) = (plane.plane.dtype, plane.plane.width, transfer.send.rows);
-            let send =
-                workspace.dense_at(transfer.send.offset, dtype, &[pages, topology.block_size(), width])?;
-            self.take(send, source, &Pick::List(history.sent_pages))?;
-            self.transfer(transfer)?;
-            if transfer.recv.offset != plane.pages.offset {
-                let (runs, run) =
-                    (pages * topology.block_size() / topology.interleave(), topology.interleave() * width);
-                let by_shard =
-                    workspace.dense_at(transfer.recv.offset, dtype, &[transfer.size, runs, run])?;
-                let by_position =
-                    workspace.dense_at(plane.pages.offset, dtype, &[runs, transfer.size, run])?;
-                self.backend.copy(by_position, by_shard.swap_axes(0, 1))?;
-            }
-        }
-        self.history_pages(history)
+    fn executor<'a>(&'a mut self, arguments: &'a Arguments<'a>) -> (Executor<'a>, &'a mut Timer) {
+        let step = &self.steps[self.active];
+        let topology = &self.config.topology;
+        let bindings = Bindings {
+            setting: self.scheduler.setting(),
+            program: &step.program,
+            arguments,
+            lists: step.lists.bytes(),
+            workspace: self.workspace.bytes(),
+        };
+        let executor = Executor {
+            bindings,
+            shard: Shard { index: self.place.dcp, count: topology.dcp(), interleave: topology.interleave() },
+            backend: self.backend.as_mut(),
+            communicator: self.communicator.as_mut(),
+            travelling: &mut self.travelling,
+        };
+        (executor, &mut self.timer)
+    }
+
+    /// Tells the other ranks of a failure that may be this rank's alone. Returns its deeper cause, if one is known.
+    fn fail(&mut self, error: Error) -> Error {
+        self.travelling.clear();
+        let cause = self.agreement.check_mailbox(self.backend.as_mut()).err().unwrap_or(error);
+        self.communicator.abort(&cause);
+        cause
     }
 }

@@ -1,27 +1,59 @@
-//! The public stages: each checks its arguments and its turn, then runs its part of the schedule.
+//! The public stages: each checks its arguments and its turn, then runs its segments of the program.
+//!
+//! Three stages do the work: the write, the selection and the attention. Each works from the tensors that it is
+//! given, tile by tile, so nothing that an earlier call left behind can be stale. `exchange`, `remap` and `merge`
+//! only check.
 
-use super::inputs::{Checker, Pair};
-use super::run::Run;
+use super::arguments::{Arguments, IndexQueries, Queries};
+use super::inputs::CacheUse;
 use super::{Cache, Inputs, Layer, NewTokens};
-use crate::error::{Error, Result, ensure};
+use crate::config::CacheKind;
+use crate::error::{Result, ensure};
 use crate::memory::View;
+use crate::schedule::Segment;
 
-/// What the workspace holds for the active step, so that a stage called too early is refused.
+/// What has been called for the active step, so that a stage out of turn is refused.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Progress {
-    /// Exchanged tokens, and whether with indexer keys.
+    /// Whether the tokens had indexer keys.
     exchanged: Option<bool>,
-    /// Fresh history pages, and whether of the indexer too.
-    written: Option<bool>,
+    /// The caches that were written last. The workspace's fresh pages belong to them.
+    written_main: Option<Identity>,
+    written_index: Option<Identity>,
     remapped: bool,
     attended: bool,
+    /// What is on its way for the next attention.
+    pub sent_history: Option<Identity>,
+    pub sent_queries: Option<Identity>,
 }
+
+/// Tells one tensor from another by its address.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Identity(usize);
+
+impl Identity {
+    fn of(view: View<'_>) -> Self {
+        Self(if view.extent() == 0 { 0 } else { view.address().addr() })
+    }
+
+    fn of_cache(planes: &[View<'_>]) -> Option<Self> {
+        planes.first().copied().map(Self::of)
+    }
+
+    fn of_queries(arguments: &Arguments<'_>) -> Option<Self> {
+        arguments.queries.map(|queries| Self::of(queries.nope))
+    }
+}
+
+const MAIN_CACHE: CacheUse = CacheUse { main: true, index: false };
+const INDEX_CACHE: CacheUse = CacheUse { main: false, index: true };
+const NO_CACHE: CacheUse = CacheUse { main: false, index: false };
 
 impl Layer {
     /// Runs all stages of one layer, and writes `out [T,H,Dc]`.
     ///
-    /// With `inputs.indexer`, int32 `topk [T,K]` is an output. Without, the layer shares an earlier one's selection:
-    /// `topk` must still hold it, and it is not remapped again.
+    /// With `inputs.indexer`, int32 `topk [T,K]` is an output. Without, the layer shares an earlier one's selection,
+    /// and `topk` must hold it.
     pub fn forward(
         &mut self,
         inputs: &Inputs<'_>,
@@ -29,38 +61,37 @@ impl Layer {
         topk: View<'_>,
         out: View<'_>,
     ) -> Result<()> {
-        let check = self.checker()?;
-        let new = NewTokens {
-            kv_latent: inputs.kv_latent,
-            k_rope: inputs.k_rope,
-            index_key: inputs.indexer.map(|indexer| indexer.key),
-        };
-        let writes = !self.config.host_writes_cache;
-        if writes {
-            check.new_tokens(&new)?;
+        let mut arguments = Arguments::of_inputs(inputs, cache, topk, out);
+        if self.config.host_writes_cache {
+            arguments.new_tokens = None;
         }
-        check.queries(inputs.q_nope, inputs.q_rope)?;
-        check.main_cache(cache, writes)?;
-        if let Some(indexer) = inputs.indexer {
-            check.index_queries(indexer.q, indexer.weights)?;
-            check.index_cache(cache, writes)?;
-        }
-        check.topk(topk, inputs.indexer.is_some())?;
-        check.out(out)?;
-
-        if writes {
-            self.exchange(&new)?;
-            self.write(&new, cache)?;
-        }
-        if let Some(indexer) = inputs.indexer {
-            self.select(indexer.q, indexer.weights, cache, topk)?;
-        }
-        self.attention(inputs.q_nope, inputs.q_rope, cache, topk, out, true)
+        self.forward_with(&arguments)
     }
 
-    /// The stages after the selection, with all arguments checked first, for a host that selects separately.
+    /// The same, for any [`Arguments`].
+    pub fn forward_with(&mut self, arguments: &Arguments<'_>) -> Result<()> {
+        let has_indexer = arguments.index_queries.is_some();
+        ensure!(arguments.out.is_some(), "arguments", "must be made by `Arguments::new`");
+        if !self.config.host_writes_cache {
+            ensure!(
+                arguments.new_tokens.is_some(),
+                "kv_latent",
+                "is missing, but the layer writes the caches"
+            );
+            let both = arguments.writes_index_keys() == has_indexer;
+            ensure!(both, "index_k", "must be given exactly when the indexer's queries are");
+        }
+        let arguments = self.checker()?.all(arguments, CacheUse { main: true, index: has_indexer })?;
+        self.abandon_sends()?;
+        self.run(if has_indexer { &Segment::LAYER } else { &Segment::SHARING_LAYER }, &arguments)?;
+        self.progress = Progress { remapped: true, ..Progress::default() };
+        self.note_written(&arguments);
+        Ok(())
+    }
+
+    /// The stages after the selection, for a host that selects separately.
     ///
-    /// With `reuse_remap`, `topk` must hold the last selection, which is then remapped only once.
+    /// `topk` is read afresh in any case, so `_reuse_remap` has no effect.
     pub fn attention(
         &mut self,
         q_nope: View<'_>,
@@ -68,40 +99,67 @@ impl Layer {
         cache: &Cache<'_>,
         topk: View<'_>,
         out: View<'_>,
-        reuse_remap: bool,
+        _reuse_remap: bool,
     ) -> Result<()> {
-        self.attend_arguments(q_nope, q_rope, cache, topk, out)?;
-        if !(reuse_remap && self.progress.remapped) {
-            self.remap(topk)?;
-        }
-        self.attend(q_nope, q_rope, cache, topk, out)?;
-        self.merge(out)
+        let arguments = self.attention_arguments(&Arguments::new(q_nope, q_rope, cache, topk, out))?;
+        self.run_attention(&arguments)?;
+        self.progress.remapped = true;
+        self.progress.attended = false;
+        Ok(())
     }
 
-    /// Stage 1: quantises the new tokens if the cache needs it, and shares them over the PCP group.
+    /// Stage 1: checks the new tokens. They travel in [`write`](Self::write), which has the caches to put them in.
     pub fn exchange(&mut self, new: &NewTokens<'_>) -> Result<()> {
-        let new = self.checker()?.new_tokens(new)?;
-        self.run(|run| run.exchange(&new))?;
+        self.checker()?.all(&Arguments::default().with_new_tokens(*new), NO_CACHE)?;
         self.progress.exchanged = Some(new.index_key.is_some());
         Ok(())
     }
 
-    /// Stage 2: writes the exchanged tokens that this rank stores. `new` is as it was for the exchange.
+    /// Stage 2: shares the new tokens over the PCP group, quantised if a cache needs it, and writes those that this
+    /// rank stores.
     pub fn write(&mut self, new: &NewTokens<'_>, cache: &Cache<'_>) -> Result<()> {
-        let (check, with_index) = (self.checker()?, new.index_key.is_some());
-        let new = check.new_tokens(new)?;
-        check.main_cache(cache, true)?;
-        if with_index {
-            check.index_cache(cache, true)?;
-        }
+        let with_index = new.index_key.is_some();
+        let arguments =
+            Arguments { main_cache: cache.main, index_cache: cache.index, ..Arguments::default() };
+        let uses = CacheUse { main: true, index: with_index };
+        let arguments = self.checker()?.all(&arguments.with_new_tokens(*new), uses)?;
         ensure!(
             self.progress.exchanged == Some(with_index),
             "write",
             "must follow `exchange` of the same tokens"
         );
-        self.note_caches(cache.main, if with_index { cache.index } else { &[] });
-        self.run(|run| run.write(&new, cache))?;
-        (self.progress.exchanged, self.progress.written) = (None, Some(with_index));
+        self.abandon_sends()?;
+        self.run(&[if with_index { Segment::Write } else { Segment::WriteMain }], &arguments)?;
+        self.progress.exchanged = None;
+        self.note_written(&arguments);
+        Ok(())
+    }
+
+    /// Starts gathering the main cache's history, so that it travels while the indexer runs.
+    ///
+    /// It is optional, and comes after the write and before [`select`](Self::select). The next attention must be
+    /// given the same cache.
+    pub fn send_history(&mut self, cache: &Cache<'_>) -> Result<()> {
+        let arguments =
+            self.checker()?.all(&Arguments { main_cache: cache.main, ..Arguments::default() }, MAIN_CACHE)?;
+        self.check_written("send_history", CacheKind::Main, arguments.main_cache)?;
+        if self.progress.sent_history.is_some() {
+            self.abandon_sends()?;
+        }
+        self.run(&[Segment::SendHistory], &arguments)?;
+        self.progress.sent_history = Identity::of_cache(arguments.main_cache);
+        Ok(())
+    }
+
+    /// Starts moving the queries, likewise. The next attention must be given the same ones, unchanged.
+    pub fn send_queries(&mut self, q_nope: View<'_>, q_rope: Option<View<'_>>) -> Result<()> {
+        let queries = Some(Queries { nope: q_nope, rope: q_rope });
+        let arguments = self.checker()?.all(&Arguments { queries, ..Arguments::default() }, NO_CACHE)?;
+        if self.progress.sent_queries.is_some() {
+            self.abandon_sends()?;
+        }
+        self.run(&[Segment::SendQueries], &arguments)?;
+        self.progress.sent_queries = Identity::of_queries(&arguments);
         Ok(())
     }
 
@@ -115,27 +173,31 @@ impl Layer {
         cache: &Cache<'_>,
         topk: View<'_>,
     ) -> Result<()> {
-        let check = self.checker()?;
-        let (queries, topk) = (check.index_queries(q, weights)?, check.topk(topk, true)?);
-        check.index_cache(cache, false)?;
-        let written = self.config.host_writes_cache || self.progress.written == Some(true);
-        ensure!(written, "select", "must follow `write` of the indexer keys");
-        self.progress.remapped = false;
-        self.note_caches(&[], cache.index);
-        self.run(|run| run.select(queries, cache, topk))
+        self.select_with(&IndexQueries::new(q, weights), cache, topk)
     }
 
-    /// Stage 4: gives each shard its part of the selection. Layers that share a top-k need it only once a step.
+    /// The same, for queries that may be quantised already.
+    pub fn select_with(
+        &mut self,
+        queries: &IndexQueries<'_>,
+        cache: &Cache<'_>,
+        topk: View<'_>,
+    ) -> Result<()> {
+        let arguments = Arguments { index_cache: cache.index, topk: Some(topk), ..Arguments::default() };
+        let arguments = self.checker()?.all(&arguments.with_indexer(*queries), INDEX_CACHE)?;
+        self.check_written("select", CacheKind::Index, arguments.index_cache)?;
+        self.progress.remapped = false;
+        self.run(&[Segment::Select, Segment::Deliver], &arguments)
+    }
+
+    /// Stage 4: checks the selection. [`attend`](Self::attend) gives each shard its part of the one that it gets.
     pub fn remap(&mut self, topk: View<'_>) -> Result<()> {
-        let topk = self.checker()?.topk(topk, false)?;
-        self.run(|run| run.remap(topk))?;
+        self.checker()?.all(&Arguments { topk: Some(topk), ..Arguments::default() }, NO_CACHE)?;
         self.progress.remapped = true;
         Ok(())
     }
 
     /// Stage 5: attends with `q_nope [T,H,Dc]` and `q_rope [T,H,Dr]`, and reads only the main cache.
-    ///
-    /// `out` is complete after the merge.
     pub fn attend(
         &mut self,
         q_nope: View<'_>,
@@ -144,79 +206,63 @@ impl Layer {
         topk: View<'_>,
         out: View<'_>,
     ) -> Result<()> {
-        let (queries, topk, out) = self.attend_arguments(q_nope, q_rope, cache, topk, out)?;
+        let arguments = self.attention_arguments(&Arguments::new(q_nope, q_rope, cache, topk, out))?;
         ensure!(self.progress.remapped, "attend", "must follow `remap`");
-        self.note_caches(cache.main, &[]);
-        self.run(|run| run.attend(queries, cache, topk, out))?;
+        self.run_attention(&arguments)?;
         self.progress.attended = true;
         Ok(())
     }
 
-    /// Stage 6: combines the shards' partial results, for the tokens whose queries moved.
+    /// Stage 6: checks the output. [`attend`](Self::attend) has merged the shards' results into it, tile by tile.
     pub fn merge(&mut self, out: View<'_>) -> Result<()> {
-        let out = self.checker()?.out(out)?;
+        self.checker()?.all(&Arguments { out: Some(out), ..Arguments::default() }, NO_CACHE)?;
         ensure!(self.progress.attended, "merge", "must follow `attend`");
         self.progress.attended = false;
-        self.run(|run| run.merge(out))
+        Ok(())
     }
 
-    fn attend_arguments<'a>(
-        &self,
-        q_nope: View<'a>,
-        q_rope: Option<View<'a>>,
-        cache: &Cache<'_>,
-        topk: View<'a>,
-        out: View<'a>,
-    ) -> Result<(Pair<'a>, View<'a>, View<'a>)> {
-        let check = self.checker()?;
-        let arguments = (check.queries(q_nope, q_rope)?, check.topk(topk, false)?, check.out(out)?);
-        check.main_cache(cache, false)?;
-        ensure!(
-            self.config.host_writes_cache || self.progress.written.is_some(),
-            "attend",
-            "must follow `write`"
-        );
+    fn attention_arguments<'a>(&self, arguments: &Arguments<'a>) -> Result<Arguments<'a>> {
+        let arguments = self.checker()?.all(arguments, MAIN_CACHE)?;
+        self.check_written("attend", CacheKind::Main, arguments.main_cache)?;
+        let Progress { sent_history, sent_queries, .. } = self.progress;
+        let same_cache = sent_history.is_none() || sent_history == Identity::of_cache(arguments.main_cache);
+        ensure!(same_cache, "main cache", "is not the one that `send_history` was given");
+        let same_queries = sent_queries.is_none() || sent_queries == Identity::of_queries(&arguments);
+        ensure!(same_queries, "q_nope", "is not the one that `send_queries` was given");
         Ok(arguments)
     }
 
-    fn checker(&self) -> Result<Checker> {
-        let schedule = self.steps[self.active].schedule.as_ref().ok_or_else(not_loaded)?;
-        Ok(Checker {
-            config: self.config,
-            device: self.backend.device(),
-            tokens: schedule.tokens,
-            blocks: schedule.blocks_needed,
-        })
+    fn run_attention(&mut self, arguments: &Arguments<'_>) -> Result<()> {
+        if self.progress.sent_history.take().is_none() {
+            self.run(&[Segment::SendHistory], arguments)?;
+        }
+        if self.progress.sent_queries.take().is_none() {
+            self.run(&[Segment::SendQueries], arguments)?;
+        }
+        self.run(&[Segment::Attend, Segment::Finish], arguments)
     }
 
-    /// Tells a graph that is being captured how many block ids the planes that it will use can hold.
-    fn note_caches(&mut self, main: &[View<'_>], index: &[View<'_>]) {
-        let index_pages = self.config.topology.indexer_sharding().pages_per_block();
-        let main_blocks = main.iter().map(|plane| plane.dim(0));
-        let index_blocks = index.iter().map(|plane| plane.dim(0) / index_pages);
-        let blocks = main_blocks.chain(index_blocks).min().unwrap_or(usize::MAX);
-        self.backend.note_step(&self.steps[self.active].record, blocks);
+    fn note_written(&mut self, arguments: &Arguments<'_>) {
+        self.progress.written_main = Identity::of_cache(arguments.main_cache);
+        self.progress.written_index = Identity::of_cache(arguments.index_cache);
     }
 
-    /// Runs a stage whose arguments are checked. Past that point the other ranks must hear of a failure.
-    fn run(&mut self, stage: impl FnOnce(&mut Run<'_>) -> Result<()>) -> Result<()> {
-        let step = &self.steps[self.active];
-        self.backend.note_step(&step.record, usize::MAX);
-        let mut run = Run {
-            config: &self.config,
-            shard: self.config.topology.coordinates(self.rank)?.dcp,
-            records: self.scheduler.records(),
-            schedule: step.schedule.as_ref().ok_or_else(not_loaded)?,
-            shares: &step.shares,
-            lists: step.lists.bytes(),
-            workspace: self.workspace.bytes(),
-            backend: self.backend.as_mut(),
-            communicator: self.communicator.as_mut(),
+    /// Checks that `stage` may read this cache.
+    fn check_written(&self, stage: &str, kind: CacheKind, planes: &[View<'_>]) -> Result<()> {
+        if self.config.host_writes_cache {
+            return Ok(());
+        }
+        let (written, what) = match kind {
+            CacheKind::Main => (self.progress.written_main, ""),
+            CacheKind::Index => (self.progress.written_index, " of the indexer keys"),
         };
-        stage(&mut run).inspect_err(|error| self.communicator.abort(error))
+        ensure!(written.is_some(), stage, "must follow `write`{what}");
+        ensure!(
+            written == Identity::of_cache(planes) || !self.steps[self.active].program.has_fresh_pages(kind),
+            stage,
+            "must follow `write` of the same cache, with no other layer's write between: this step keeps the new \
+             tokens of its gathered requests in the workspace"
+        );
+        Ok(())
     }
-}
-
-fn not_loaded() -> Error {
-    Error::invalid("layer", "no step is loaded; call `load` first")
 }

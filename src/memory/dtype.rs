@@ -1,11 +1,11 @@
 //! Element types.
 
-use std::fmt;
-
 use half::{bf16, f16};
+use strum::{Display, EnumString};
 
 /// The type of a tensor's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum DType {
     /// bfloat16.
@@ -15,8 +15,10 @@ pub enum DType {
     /// IEEE single precision.
     F32,
     /// Indices, lengths and tables.
+    #[strum(serialize = "int32")]
     I32,
     /// Quantised values, packed cache rows and plain bytes.
+    #[strum(serialize = "int8")]
     I8,
 }
 
@@ -70,18 +72,6 @@ impl DType {
             Self::I32 => each(values, bytes, |value| (value.round_ties_even() as i32).to_ne_bytes()),
             Self::I8 => each(values, bytes, |value| (value.round_ties_even() as i8).to_ne_bytes()),
         }
-    }
-}
-
-impl fmt::Display for DType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Bf16 => "bf16",
-            Self::F16 => "f16",
-            Self::F32 => "f32",
-            Self::I32 => "int32",
-            Self::I8 => "int8",
-        })
     }
 }
 

@@ -7,12 +7,15 @@
 mod buffer;
 mod dtype;
 mod layout;
+mod overlap;
 mod tensor;
 #[allow(unsafe_code)]
 mod view;
 
 pub use buffer::{Buffer, Device};
 pub use dtype::{DType, Element};
+pub(crate) use layout::Layout;
+pub use overlap::check_outputs;
 pub use tensor::Tensor;
 pub(crate) use view::HostBytes;
 pub use view::View;

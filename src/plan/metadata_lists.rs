@@ -47,14 +47,10 @@ pub(super) fn build<'a>(
     let block_table = lists.cache_table(1)?;
     let indexer_block_table = lists.cache_table(indexer.pages_per_block())?;
 
-    // A captured step under DCP has only replicated tokens, so it exchanges and gathers nothing.
     let eager_prefill = step.has_prefill() && step.graph.is_none();
-    let exchanges = has_pcp && (eager_prefill || step.decodes_are_sharded());
-    let shared = match exchanges {
-        false => padded,
-        true if step.decodes_are_sharded() => 0,
-        true => num_decode_tokens.min(step.shared_tokens()),
-    };
+    let upstream_shared = step.upstream_shared_tokens();
+    let exchanges = upstream_shared.is_some();
+    let shared = upstream_shared.unwrap_or(padded);
     let segment = |rank: usize| rank * padded + shared..(rank + 1) * padded;
     let write_order = || std::iter::once(0..shared).chain((0..topology.pcp()).map(segment));
     let slot_mapping =
@@ -183,7 +179,7 @@ impl<'s> Lists<'s, '_> {
         let padded = self.step.padded_tokens;
         self.words.list(ranks * padded, |list| {
             for (rank, segment) in list.chunks_exact_mut(padded.max(1)).enumerate() {
-                self.step.fill_segment(segment, (rank, 0), &mut fill);
+                self.step.fill_segment(segment, rank, 0, &mut fill);
             }
         })
     }

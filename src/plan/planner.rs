@@ -8,7 +8,7 @@ use crate::error::{Result, reserve};
 use crate::topology::{Coordinates, Topology};
 
 /// Plans steps for one rank. The result is a pure function of the batch, and nothing is allocated after
-/// [`new`](Self::new). After an error the planner holds the empty step.
+/// [`new`](Self::new). After an error the planner holds no plan: it has no rows, and a layer refuses to load it.
 ///
 /// ```
 /// use ascend_sfa::plan::{Batch, Limits, Planner, Request};

@@ -19,7 +19,7 @@ fn zigzag(n: usize, rank: usize, pcp: usize, even_tails: bool) -> [Range<usize>;
 
 impl Step {
     /// Splits the requests as vllm-ascend 0.35 does.
-    pub(super) fn split(&mut self) {
+    pub(crate) fn split(&mut self) {
         let (pcp, has_dcp) = (self.topology.pcp(), self.topology.dcp() > 1);
         let Self { requests, rows, row_ends, .. } = self;
         if pcp == 1 {

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::words::MAX_TABLE_WORDS;
 use super::{Batch, GraphShape, Limits};
 use crate::error::{Result, ensure, reserve};
@@ -58,6 +60,12 @@ impl Piece {
         self.token..self.token + self.len
     }
 
+    /// The visible query-key pairs of its first `tokens` tokens.
+    pub fn pairs(&self, tokens: usize) -> u64 {
+        let tokens = tokens as u64;
+        if self.request.is_some() { tokens * self.start_pos as u64 + tokens * (tokens + 1) / 2 } else { 0 }
+    }
+
     pub fn part(self, range: Range<usize>) -> Self {
         Self {
             start_pos: self.start_pos + range.start,
@@ -73,6 +81,8 @@ pub(crate) struct Step {
     pub limits: Limits,
     pub requests: Vec<Entry>,
     pub graph: Option<GraphShape>,
+    /// False until a batch has been accepted whole, and again after one is refused.
+    pub is_planned: bool,
     /// The block ids that the caches must hold.
     pub blocks_needed: usize,
     /// The largest token count of any PCP rank, or the graph's.
@@ -92,6 +102,7 @@ impl Step {
             limits,
             requests: reserve(limits.max_requests, "requests")?,
             graph: None,
+            is_planned: false,
             blocks_needed: 0,
             padded_tokens: 0,
             pads_ranks: false,
@@ -110,7 +121,11 @@ impl Step {
         self.rows.clear();
         self.row_ends.clear();
         self.row_ends.resize(self.topology.pcp(), 0);
-        (self.graph, self.blocks_needed, self.padded_tokens, self.pads_ranks) = (None, 0, 0, false);
+        self.graph = None;
+        self.is_planned = false;
+        self.blocks_needed = 0;
+        self.padded_tokens = 0;
+        self.pads_ranks = false;
     }
 
     /// Checks and copies the requests. The rows are still to come.
@@ -153,16 +168,23 @@ impl Step {
     /// Derives the padded size from the rows, and checks them against the graph's shape.
     pub fn finish(&mut self) -> Result<()> {
         let ranks = 0..self.topology.pcp();
-        let tokens = ranks.clone().map(|rank| self.real_tokens(rank)).max().unwrap_or(0);
+        let tokens = ranks.map(|rank| self.real_tokens(rank)).max().unwrap_or(0);
         self.padded_tokens = self.graph.map_or(tokens.max(self.padded_tokens), |shape| shape.tokens);
-        let Some(shape) = self.graph else { return Ok(()) };
+        if let Some(shape) = self.graph {
+            self.check_shape(shape, tokens)?;
+        }
+        self.is_planned = true;
+        Ok(())
+    }
+
+    fn check_shape(&self, shape: GraphShape, tokens: usize) -> Result<()> {
         ensure!(
             tokens <= shape.tokens,
             "graph.tokens",
             "is {}, but a rank has {tokens} tokens",
             shape.tokens
         );
-        let mut rows = ranks.map(|rank| self.rows(rank).len()).max().unwrap_or(0);
+        let mut rows = (0..self.topology.pcp()).map(|rank| self.rows(rank).len()).max().unwrap_or(0);
         if !self.decodes_are_sharded() {
             rows = rows.max(self.requests.len());
             let split = self.requests.iter().position(|entry| entry.scheduled > 0 && !entry.replicated);
@@ -184,6 +206,37 @@ impl Step {
     /// Whether each decode has one PCP owner.
     pub fn decodes_are_sharded(&self) -> bool {
         self.topology.pcp() > 1 && self.topology.dcp() == 1
+    }
+
+    /// The requests that have real tokens.
+    pub fn active_requests(&self) -> impl Iterator<Item = usize> + Clone {
+        (0..self.requests.len()).filter(|&request| self.requests[request].seq_len > 0)
+    }
+
+    /// About how many of some `tokens` of a request one PCP rank has.
+    pub fn tokens_on_a_rank(&self, entry: &Entry, tokens: usize) -> usize {
+        if entry.replicated { tokens } else { tokens.div_ceil(self.topology.pcp()) }
+    }
+
+    /// A hash of all that a layer's program depends on.
+    pub fn digest(&self) -> u64 {
+        let shape = self.graph.map_or([0; 3], |shape| [shape.requests, shape.tokens, shape.context]);
+        let sizes = [self.padded_tokens, usize::from(self.pads_ranks)];
+        let mut digest = xxh3_64(bytemuck::cast_slice(&self.block_ids));
+        // Each value passes through a full-width multiplication, so that none can cancel another.
+        let mut add = |value: usize| {
+            digest = (digest.rotate_left(23) ^ value as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        };
+        shape.into_iter().chain(sizes).chain(self.row_ends.iter().copied()).for_each(&mut add);
+        for entry in &self.requests {
+            add(entry.computed << 32 | entry.scheduled);
+            add(entry.blocks.end << 2 | usize::from(entry.seq_len > 0) << 1 | usize::from(entry.is_prefill));
+        }
+        // Without PCP the rows are the requests.
+        for row in self.rows.iter().filter(|_| self.topology.pcp() > 1) {
+            add(row.request << 48 ^ row.start_pos << 22 ^ row.len);
+        }
+        digest
     }
 
     pub fn has_prefill(&self) -> bool {
@@ -222,13 +275,6 @@ impl Step {
         if self.pads_ranks { self.padded_tokens } else { self.real_tokens(pcp_rank) }
     }
 
-    /// The leading tokens that every PCP rank has, and so never exchanges.
-    pub fn shared_tokens(&self) -> usize {
-        let leading =
-            |rank| self.pieces(rank).take_while(|piece| piece.replicated).map(|piece| piece.len).sum();
-        (0..self.topology.pcp()).map(leading).min().unwrap_or(0)
-    }
-
     /// A rank's tokens as non-empty pieces, that padding last.
     pub fn pieces(&self, pcp_rank: usize) -> impl Iterator<Item = Piece> + Clone + '_ {
         let rows = self.rows(pcp_rank).iter().scan(0, |token, row| {
@@ -255,20 +301,25 @@ impl Step {
 
 impl Limits {
     /// The rows of one PCP rank: a head and a tail for each request, and padding or a placeholder.
-    pub(super) fn row_capacity(&self, topology: &Topology) -> usize {
+    pub(crate) fn row_capacity(&self, topology: &Topology) -> usize {
         self.max_requests * topology.pcp().min(2) + 1
     }
 
-    pub(super) fn all_rows_capacity(&self, topology: &Topology) -> usize {
+    pub(crate) fn all_rows_capacity(&self, topology: &Topology) -> usize {
         self.row_capacity(topology) * topology.pcp()
     }
 
     /// The block ids of the longest request.
-    pub(super) fn block_columns(&self, topology: &Topology) -> usize {
+    pub(crate) fn block_columns(&self, topology: &Topology) -> usize {
         self.max_model_len.div_ceil(topology.block_tokens())
     }
 
-    pub(super) fn block_id_capacity(&self, topology: &Topology) -> usize {
+    /// The block ids that a table with an entry for each has room for. Real caches hold fewer; larger ids are sorted.
+    pub(crate) fn tabled_block_ids(&self) -> usize {
+        self.num_blocks.unwrap_or(usize::MAX).min(1 << 20)
+    }
+
+    pub(crate) fn block_id_capacity(&self, topology: &Topology) -> usize {
         (self.max_requests * self.block_columns(topology)).min(MAX_TABLE_WORDS)
     }
 }

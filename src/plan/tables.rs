@@ -9,7 +9,7 @@ use crate::topology::{Sharding, Topology};
 impl Step {
     /// Writes where `shard` keeps each of a piece's tokens. The entries of other shards' tokens are left alone.
     #[inline]
-    pub(super) fn fill_slots<Cache>(
+    pub(crate) fn fill_slots<Cache>(
         &self,
         slots: &mut [i32],
         piece: Piece,
@@ -29,24 +29,27 @@ impl Step {
     /// Fills one PCP rank's segment of a slot list in gathered order, for its tokens from `first` on.
     ///
     /// Entries start as -1, and stay so for the copies of replicated tokens on ranks other than 0.
-    pub(super) fn fill_segment(
+    pub(crate) fn fill_segment(
         &self,
         segment: &mut [i32],
-        (pcp_rank, first): (usize, usize),
+        pcp_rank: usize,
+        first: usize,
         mut fill: impl FnMut(&mut [i32], Piece),
     ) {
         segment.fill(-1);
-        let window = first..first + segment.len();
+        let end = first + segment.len();
         self.pieces(pcp_rank).for_each(|piece| {
-            if window.contains(&piece.token) && (pcp_rank == 0 || !piece.replicated) {
-                fill(&mut segment[piece.token - first..][..piece.len], piece);
+            let inside = piece.token.max(first)..piece.tokens().end.min(end);
+            if !inside.is_empty() && (pcp_rank == 0 || !piece.replicated) {
+                let part = piece.part(inside.start - piece.token..inside.end - piece.token);
+                fill(&mut segment[inside.start - first..inside.end - first], part);
             }
         });
     }
 }
 
 /// Writes `width` pages for each of `firsts`, `step` apart, and zeros after them.
-pub(super) fn fill_pages(
+pub(crate) fn fill_pages(
     row: &mut [i32],
     firsts: impl ExactSizeIterator<Item = i32>,
     width: usize,
@@ -76,12 +79,12 @@ pub(super) fn fill_pages(
 }
 
 /// Writes the pages that `block_ids` take in a cache with `pages_per_block` pages to a block.
-pub(super) fn fill_cache_pages(row: &mut [i32], block_ids: &[i32], pages_per_block: usize) {
+pub(crate) fn fill_cache_pages(row: &mut [i32], block_ids: &[i32], pages_per_block: usize) {
     fill_pages(row, block_ids.iter().map(|id| id * pages_per_block as i32), pages_per_block, 1);
 }
 
 /// The distinct block ids of a gather, in ascending order.
-pub(super) struct BlockSet {
+pub(crate) struct BlockSet {
     ids: Vec<i32>,
     /// A bit for each id. Empty when the ids are too large for it.
     present: Vec<u64>,
@@ -90,11 +93,8 @@ pub(super) struct BlockSet {
 }
 
 impl BlockSet {
-    /// Real caches hold fewer blocks than this, so they never need the sort.
-    const DIRECT_IDS: usize = 1 << 20;
-
     pub fn new(topology: &Topology, limits: &Limits) -> Result<Self> {
-        let direct = limits.num_blocks.unwrap_or(usize::MAX).min(Self::DIRECT_IDS);
+        let direct = limits.tabled_block_ids();
         Ok(Self {
             ids: reserve(limits.block_id_capacity(topology), "block ids")?,
             present: reserve(direct.div_ceil(64), "block ids")?,

@@ -82,11 +82,6 @@ impl Words {
         Ok(span)
     }
 
-    /// Takes back the newest list.
-    pub fn discard(&mut self, newest: Span) {
-        self.used = newest.start;
-    }
-
     pub fn get(&self, span: Span) -> &[i32] {
         &self.filled()[span.range()]
     }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use ascend_sfa::Result;
 use ascend_sfa::backend::Backend;
 use ascend_sfa::comm::{Communicator, local_ranks};
-use ascend_sfa::plan::{AttentionShape, LayerConfig, Limits};
+use ascend_sfa::plan::{self, AttentionShape, Batch, LayerConfig, Limits};
 use ascend_sfa::topology::Topology;
 
 pub type Parts = (Box<dyn Backend>, Box<dyn Communicator>);
@@ -47,6 +47,17 @@ pub fn small_config((tp, pcp, dcp): (usize, usize, usize), block_size: usize) ->
     let mut limits = Limits::new(4096, 16, 8192);
     limits.speculative_tokens = 3;
     LayerConfig::new(topology, shape, ascend_sfa::memory::DType::F32, limits)
+}
+
+/// The least workspace that the refusal of a smaller one names.
+pub fn least_workspace(config: &LayerConfig) -> usize {
+    let mut config = *config;
+    config.workspace_bytes = Some(0);
+    least_named_in(&plan::cost(&config, &Batch::new(&[])).unwrap_err())
+}
+
+pub fn least_named_in(refusal: &ascend_sfa::Error) -> usize {
+    refusal.to_string().split_once("at least ").unwrap().1.split(' ').next().unwrap().parse().unwrap()
 }
 
 pub fn pick<T: Copy>(rng: &mut fastrand::Rng, choices: &[T]) -> T {

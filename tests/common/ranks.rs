@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use ascend_sfa::Result;
-use ascend_sfa::layer::{IndexerInputs, Inputs, Layer, PagedCache};
+use ascend_sfa::layer::{Cache, IndexerInputs, Inputs, Layer, NewTokens, PagedCache};
 use ascend_sfa::memory::{Buffer, DType, Tensor, View};
 use ascend_sfa::plan::{CacheFormat, Cost, Planner};
 
 use super::Parts;
 use super::oracle::{Activations, Rows, as_set, assert_close};
-use super::trace::{Step, Trace};
+use super::trace::{Calls, Step, Trace};
 
 /// What one of a rank's tokens is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -85,6 +85,30 @@ pub fn as_inputs(tensors: &[OnDevice], has_indexer: bool) -> Inputs<'_> {
     Inputs { q_nope, q_rope: Some(q_rope), kv_latent, k_rope: Some(k_rope), indexer }
 }
 
+fn run_stages(
+    layer: &mut Layer,
+    calls: Calls,
+    inputs: &Inputs<'_>,
+    cache: &Cache<'_>,
+    topk: View<'_>,
+    out: View<'_>,
+) -> Result<()> {
+    let index_key = inputs.indexer.map(|indexer| indexer.key);
+    let new = NewTokens { kv_latent: inputs.kv_latent, k_rope: inputs.k_rope, index_key };
+    layer.exchange(&new)?;
+    layer.write(&new, cache)?;
+    if calls == Calls::StagesSendingEarly {
+        layer.send_queries(inputs.q_nope, inputs.q_rope)?;
+        layer.send_history(cache)?;
+    }
+    if let Some(indexer) = inputs.indexer {
+        layer.select(indexer.q, indexer.weights, cache, topk)?;
+        layer.remap(topk)?;
+    }
+    layer.attend(inputs.q_nope, inputs.q_rope, cache, topk, out)?;
+    layer.merge(out)
+}
+
 impl<'t> Runner<'t> {
     /// The caches start as all ones, which is NaN in every float type, so that a stray read shows.
     pub fn new(trace: &'t Trace, rank: usize, (backend, communicator): Parts) -> Result<Self> {
@@ -111,10 +135,7 @@ impl<'t> Runner<'t> {
 
     /// Plans and loads a step, and says what this rank's tokens are.
     pub fn load(&mut self, step: &Step) -> Result<Vec<Token>> {
-        self.trace.with_batch(step, |batch| match &step.rows {
-            Some(rows) => self.planner.use_rows(batch, &rows.iter().map(Vec::as_slice).collect::<Vec<_>>()),
-            None => self.planner.split(batch),
-        })?;
+        self.trace.plan(step, &mut self.planner)?;
         self.layer.load(&self.planner)?;
         let mut tokens = Vec::new();
         for row in self.planner.rows(self.trace.config.topology.coordinates(self.rank)?.pcp) {
@@ -177,8 +198,13 @@ impl<'t> Runner<'t> {
                 .map(|tensor| OnDevice::new(&mut self.layer, tensor))
                 .collect::<Result<Vec<_>>>()?;
             let layer = &mut self.layer;
+            let calls = self.trace.calls;
             self.caches[index].with(|cache| {
-                layer.forward(&as_inputs(&inputs, has_indexer), cache, topk.view(), out.view())
+                let inputs = as_inputs(&inputs, has_indexer);
+                match calls {
+                    Calls::Forward => layer.forward(&inputs, cache, topk.view(), out.view()),
+                    _ => run_stages(layer, calls, &inputs, cache, topk.view(), out.view()),
+                }
             })?;
             served.layers.push((out.download(layer)?.to_f32(), topk.download(layer)?.as_slice()?.to_vec()));
             if index == 0 {
@@ -270,6 +296,29 @@ fn check_selection(
     let best_left = left_out.map(|(&score, _)| score).fold(f64::NEG_INFINITY, f64::max);
     let largest = scores.iter().fold(1.0f64, |largest, score| largest.max(score.abs()));
     assert!(best_left <= worst_kept + slack * largest, "{what:?}: kept {worst_kept}, left out {best_left}");
+}
+
+/// The bits of each real token's output, by (token, layer, TP rank).
+pub fn output_bits(
+    trace: &Trace,
+    ranks: Vec<Result<Vec<Served>>>,
+) -> HashMap<(Token, usize, usize), Vec<u32>> {
+    let width = trace.config.local_heads() * trace.config.shape.latent_dim;
+    let mut bits = HashMap::new();
+    for (rank, steps) in ranks.into_iter().enumerate() {
+        for served in steps.unwrap() {
+            for (layer, (out, _)) in served.layers.iter().enumerate() {
+                let real = served
+                    .tokens
+                    .iter()
+                    .zip(out.chunks(width))
+                    .filter(|(token, _)| matches!(token, Token::Real { .. }));
+                let key = |token: &Token| (*token, layer, rank % trace.config.topology.tp());
+                bits.extend(real.map(|(token, out)| (key(token), out.iter().map(|x| x.to_bits()).collect())));
+            }
+        }
+    }
+    bits
 }
 
 /// Serves and checks a trace on the CPU.

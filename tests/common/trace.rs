@@ -1,6 +1,6 @@
 //! Requests with their activations and blocks, and the steps that serve them.
 
-use ascend_sfa::plan::{Batch, GraphShape, LayerConfig, Request, Row};
+use ascend_sfa::plan::{Batch, GraphShape, LayerConfig, Planner, Request, Row};
 use fastrand::Rng;
 
 use super::oracle::Activations;
@@ -32,9 +32,19 @@ pub struct Step {
     pub rows: Option<Vec<Vec<Row>>>,
 }
 
+/// How a runner calls a layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Calls {
+    Forward,
+    Stages,
+    /// The stages, with the queries and the history sent before the selection.
+    StagesSendingEarly,
+}
+
 #[derive(Clone)]
 pub struct Trace {
     pub config: LayerConfig,
+    pub calls: Calls,
     /// Which layers have an indexer.
     pub indexer_layers: Vec<bool>,
     /// Whether indexer inputs are small integers.
@@ -82,6 +92,7 @@ impl Trace {
         let sequences = lengths.iter().map(&mut sequence).collect();
         Self {
             config,
+            calls: Calls::Forward,
             indexer_layers: indexer_layers.to_vec(),
             ties,
             sequences,
@@ -195,6 +206,13 @@ impl Trace {
             _ => {}
         }
         step
+    }
+
+    pub fn plan(&self, step: &Step, planner: &mut Planner) -> ascend_sfa::Result<()> {
+        self.with_batch(step, |batch| match &step.rows {
+            Some(rows) => planner.use_rows(batch, &rows.iter().map(Vec::as_slice).collect::<Vec<_>>()),
+            None => planner.split(batch),
+        })
     }
 
     /// Calls `work` with the batch of a step.

@@ -100,11 +100,15 @@ fn errors_when_rank_0_differs(trace: &Trace, other: &Trace) -> Vec<String> {
 }
 
 #[test]
-fn ranks_with_different_batches_name_the_collective_that_they_disagree_on() {
+fn ranks_with_different_batches_say_how_they_differ() {
     let config = small_config((1, 2, 2), 4);
     let prefill = |len| Trace::scripted(config, &[(len, 24)], &[&[(0, 0, len)]]);
     for message in errors_when_rank_0_differs(&prefill(24), &prefill(16)) {
-        assert!(message.starts_with("collective `new KV` failed: ranks disagree"), "{message}");
+        assert!(message.starts_with("collective `agreement` failed: ranks disagree"), "{message}");
+        assert!(
+            message.ends_with("the step's batch (1 requests with 16 tokens, against 1 with 24)"),
+            "{message}"
+        );
     }
 }
 
@@ -122,12 +126,13 @@ fn ranks_that_wait_for_each_other_in_different_groups_stop_at_once() {
 #[test]
 fn a_rank_that_left_or_never_comes_is_named() {
     let trace = Trace::scripted(small_config((1, 2, 2), 4), &[(24, 24)], &[&[(0, 0, 24)]]);
-    for (leaves, expected) in
-        [(true, "rank 1 left without joining `new KV`"), (false, "rank 1 did not join `new KV` within 20ms")]
-    {
+    for (leaves, expected) in [
+        (true, "rank 1 left without joining `agreement`"),
+        (false, "rank 1 did not join `agreement` within 20ms"),
+    ] {
         let mut ends = local_ranks(&trace.config.topology, Duration::from_millis(20));
         let mut runner = Runner::new(&trace, 0, (cpu(), Box::new(ends.remove(0)))).unwrap();
         ends.truncate(usize::from(!leaves));
-        assert_eq!(runner.step(&trace.steps[0]).err().unwrap(), Error::collective("new KV", expected));
+        assert_eq!(runner.step(&trace.steps[0]).err().unwrap(), Error::collective("agreement", expected));
     }
 }

@@ -52,8 +52,8 @@ fn a_two_token_prefill_is_replicated_and_both_ranks_join_the_same_collectives() 
     let requests = [Request::new(0, 2, 2, &[0])];
     let planner = planned(&config, 0, &Batch::new(&requests));
     assert_eq!([planner.rows(0)[0].len, planner.rows(1)[0].len], [2, 2]);
-    // The exchange, and the latent and rope gathers.
-    assert!(plan::cost(&config, &Batch::new(&requests)).unwrap().iter().all(|cost| cost.collectives == 3));
+    // The exchange, and the gather of the history.
+    assert!(plan::cost(&config, &Batch::new(&requests)).unwrap().iter().all(|cost| cost.collectives == 2));
     check_script(config, &[(2, 2)], &[&[(0, 0, 2)]]);
 }
 

@@ -1,6 +1,7 @@
 //! The layer, the communicator and the cluster on the host backends.
 
 mod bad_input;
+mod cases;
 mod cluster;
 #[path = "../common/mod.rs"]
 mod common;

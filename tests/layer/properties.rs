@@ -3,67 +3,23 @@
 use std::collections::HashSet;
 
 use ascend_sfa::backend::{Backend, CpuOptions, cpu, reference};
-use ascend_sfa::memory::DType;
-use ascend_sfa::plan::{
-    self, AttentionShape, Batch, CacheFormat, LayerConfig, Limits, Planner, QuerySplit, Request, Route,
-    Routes, Routing,
-};
+use ascend_sfa::plan::{self, Batch, Limits, Planner, QuerySplit, Request, Route};
 use ascend_sfa::topology::Topology;
-use fastrand::Rng;
+use proptest::prelude::*;
+use proptest::sample::select;
 
+use crate::cases::{case, config, runs, samples};
 use crate::common::ranks::{Ties, check, serve};
 use crate::common::trace::{Step, Trace};
-use crate::common::{self, host_ranks, pick, random_topology};
+use crate::common::{self, host_ranks, least_workspace};
 
-/// `SFA_TEST_SEEDS` sets how many seeds each property takes.
-fn seeds(usual: u64) -> std::ops::Range<u64> {
-    let default = if crate::spawn::emulated() { usual / 8 } else { usual };
-    0..std::env::var("SFA_TEST_SEEDS").map_or(default, |count| count.parse().unwrap())
-}
-
-fn random_config(rng: &mut Rng) -> LayerConfig {
-    let topology = random_topology(rng, 12, &[1, 2, 3, 4, 6]);
-    let shape = AttentionShape {
-        heads: topology.tp() * rng.usize(1..=2),
-        latent_dim: pick(rng, &[1, 3, 8, 17]),
-        rope_dim: pick(rng, &[0, 1, 4]),
-        index_heads: pick(rng, &[1, 1, 2, 3]),
-        index_dim: pick(rng, &[1, 5, 16, 48, 48]),
-        topk: pick(rng, &[1, 2, 5, 12]),
-        scale: 0.4,
-    };
-    let mut limits = Limits::new(400, 8, 200);
-    limits.speculative_tokens = rng.usize(..=3);
-    let mut config = LayerConfig::new(
-        topology,
-        shape,
-        pick(rng, &[DType::F32, DType::F32, DType::Bf16, DType::F16]),
-        limits,
-    );
-    let formats = [CacheFormat::Auto, CacheFormat::Auto, CacheFormat::Auto, CacheFormat::Int8];
-    (config.kv_cache, config.index_cache) = (pick(rng, &formats), pick(rng, &formats));
-    let routes =
-        pick(rng, &[Routes::Auto, Routes::Auto, Routes::LeastBytes, Routes::LeastBytes, Routes::Gather]);
-    config.routing = Routing::new(routes, pick(rng, &[QuerySplit::Auto, QuerySplit::On, QuerySplit::Off]));
-    // Figures on the scale of these tiny steps, so that `auto` goes both ways.
-    config.routing.collective_latency_us = pick(rng, &[0.0, 0.002, 30.0]);
-    config.routing.indexer_tflops = pick(rng, &[0.01, 1.0, 50.0]);
-    config
-}
-
-fn random_trace(seed: u64) -> Trace {
-    let mut rng = Rng::with_seed(seed);
-    let (config, layers) = (
-        random_config(&mut rng),
-        pick::<&[bool]>(&mut rng, &[&[true], &[true, false], &[true, false, true]]),
-    );
-    Trace::random(config, layers, 70, rng.u8(..3) > 0, &mut rng)
-}
+const CASES: u32 = 700;
 
 /// The same requests on one rank, each in one step.
 fn on_one_rank(trace: &Trace) -> Trace {
     let mut single = trace.clone();
     single.config.topology = Topology::new(1, 1, 1).unwrap();
+    single.config.workspace_bytes = None;
     single.num_blocks = single.sequences.len();
     single.sequences.iter_mut().zip(0..).for_each(|(sequence, block)| sequence.blocks = vec![block]);
     let whole = |(id, sequence): (usize, &common::trace::Sequence)| {
@@ -87,23 +43,45 @@ fn assert_single_device_result(
     }
 }
 
-#[test]
-fn any_split_gives_the_single_rank_selection_and_output_on_the_cpu() {
-    let backend = |threads| cpu(CpuOptions { threads: Some(threads), ..CpuOptions::default() }).unwrap();
-    seeds(600)
-        .for_each(|seed| assert_single_device_result(&random_trace(seed), backend, 1 + seed as usize % 2));
+proptest! {
+    #![proptest_config(runs(CASES))]
+
+    #[test]
+    fn any_split_gives_the_single_rank_selection_and_output_on_the_cpu(case in case(), threads in 1..=2usize) {
+        let backend = |threads| cpu(CpuOptions { threads: Some(threads), ..CpuOptions::default() }).unwrap();
+        assert_single_device_result(&case.trace(), backend, threads);
+    }
+
+    #[test]
+    fn the_verifier_passes_every_program_on_every_rank(case in case()) {
+        let trace = case.trace();
+        let mut planner = Planner::new(trace.config.topology, trace.config.limits, 0).unwrap();
+        // A backend without scores needs room for a whole history, which raises the least workspace.
+        let mut without_scores = trace.config;
+        if let Err(refusal) = plan::verify(&trace.config, &planner, false) {
+            without_scores.workspace_bytes = Some(common::least_named_in(&refusal));
+        }
+        for step in &trace.steps {
+            trace.plan(step, &mut planner).unwrap();
+            prop_assert_eq!(plan::verify(&trace.config, &planner, true), Ok(()), "{:?}", step);
+            prop_assert_eq!(plan::verify(&without_scores, &planner, false), Ok(()), "{:?}", step);
+        }
+    }
 }
 
-#[test]
-fn any_split_gives_the_single_rank_selection_and_output_on_the_reference() {
-    seeds(40)
-        .for_each(|seed| assert_single_device_result(&random_trace(1_000_000 + seed), |_| reference(), 1));
+proptest! {
+    #![proptest_config(runs(40))]
+
+    #[test]
+    fn any_split_gives_the_single_rank_selection_and_output_on_the_reference(case in case()) {
+        assert_single_device_result(&case.trace(), |_| reference(), 1);
+    }
 }
 
 #[test]
 fn the_random_traces_take_every_route_on_every_kind_of_topology() {
     let mut seen = HashSet::new();
-    for trace in (0..600).map(random_trace) {
+    for trace in samples(CASES).map(|case| case.trace()) {
         let (topology, split) = (trace.config.topology, trace.config.routing.query_split);
         let kind = (topology.pcp() > 1, topology.tp() > 1 && topology.dcp() == topology.stage_size());
         for step in trace.steps.iter().filter(|step| step.rows.is_none()) {
@@ -131,75 +109,79 @@ fn the_random_traces_take_every_route_on_every_kind_of_topology() {
     }
 }
 
-#[test]
-fn predicted_bytes_collectives_and_pairs_equal_the_counted_ones() {
-    for trace in seeds(150).map(|seed| random_trace(2_000_000 + seed)) {
+proptest! {
+    #![proptest_config(runs(150))]
+
+    #[test]
+    fn predicted_bytes_collectives_and_pairs_equal_the_counted_ones(case in case()) {
+        let trace = case.trace();
         let ranks = serve(&trace, host_ranks(&trace.config.topology, common::cpu));
         for (index, step) in trace.steps.iter().enumerate().filter(|(_, step)| step.rows.is_none()) {
             let counted: Vec<_> = ranks.iter().map(|steps| steps.as_ref().unwrap()[index].cost).collect();
-            assert_eq!(
-                trace.with_batch(step, |batch| plan::cost(&trace.config, batch)).unwrap(),
-                counted,
-                "{:?} {step:?}",
-                trace.config
-            );
+            let predicted = trace.with_batch(step, |batch| plan::cost(&trace.config, batch)).unwrap();
+            prop_assert_eq!(predicted, counted, "{:?}", step);
         }
     }
-}
 
-#[test]
-fn with_the_query_split_on_each_pair_is_scored_exactly_once() {
-    for mut trace in seeds(150).map(|seed| random_trace(3_000_000 + seed)) {
+    #[test]
+    fn with_the_query_split_on_each_pair_is_scored_exactly_once(case in case()) {
+        let mut trace = case.trace();
         trace.config.routing.query_split = QuerySplit::On;
         let ranks = serve(&trace, host_ranks(&trace.config.topology, common::cpu));
         for (index, step) in trace.steps.iter().enumerate() {
             // A captured step cannot know which rows are short.
             let needs_scoring = |&visible: &usize| step.graph.is_some() || visible > trace.config.shape.topk;
             let real = step.entries.iter().filter(|entry| entry.sequence.is_some());
-            let pairs: usize = real
-                .flat_map(|entry| entry.computed + 1..=entry.computed + entry.scheduled)
-                .filter(needs_scoring)
-                .sum();
-            let scored: u64 =
-                ranks.iter().map(|steps| steps.as_ref().unwrap()[index].cost.scored_pairs).sum();
-            assert_eq!(scored, pairs as u64, "{:?} {step:?}", trace.config);
+            let visible = real.flat_map(|entry| entry.computed + 1..=entry.computed + entry.scheduled);
+            let pairs: usize = visible.filter(needs_scoring).sum();
+            let scored: u64 = ranks.iter().map(|steps| steps.as_ref().unwrap()[index].cost.scored_pairs).sum();
+            prop_assert_eq!(scored, pairs as u64, "{:?}", step);
+        }
+    }
+
+    #[test]
+    fn a_batch_invariant_layer_gives_the_same_bits_in_any_batch_chunk_and_workspace(case in case()) {
+        let mut trace = case.trace();
+        trace.config.batch_invariant = true;
+        trace.config.workspace_bytes = trace.config.workspace_bytes.map(|_| least_workspace(&trace.config));
+        let mut alone = trace.clone();
+        alone.config.workspace_bytes = None;
+        let whole = |id: usize| Step::of(&[(id, 0, trace.sequences[id].layers[0].index_k.len())]);
+        alone.steps = (0..trace.sequences.len()).map(whole).collect();
+        let bits = |trace: &Trace| common::ranks::output_bits(trace, serve(trace, host_ranks(&trace.config.topology, common::cpu)));
+        let expected = bits(&alone);
+        for (token, bits) in bits(&trace) {
+            prop_assert_eq!(&bits, &expected[&token], "{:?}", token);
         }
     }
 }
 
-#[test]
-fn the_tightest_limits_that_admit_a_batch_have_room_for_its_plan() {
-    for seed in seeds(300) {
-        let mut rng = Rng::with_seed(4_000_000 + seed);
-        let mut config = random_config(&mut rng);
-        let longest = pick(&mut rng, &[4, 40, 3000]);
-        let sizes: Vec<_> = (0..rng.usize(1..60))
-            .map(|_| (rng.usize(..longest), pick(&mut rng, &[1, 1, 4, longest])))
-            .collect();
+/// Each request's computed and scheduled tokens.
+fn request_sizes() -> impl Strategy<Value = Vec<(usize, usize)>> {
+    select(&[4usize, 40, 3000][..])
+        .prop_flat_map(|longest| prop::collection::vec((0..longest, select(vec![1, 1, 4, longest])), 1..60))
+}
+
+proptest! {
+    #![proptest_config(runs(300))]
+
+    #[test]
+    fn the_tightest_limits_that_admit_a_batch_have_room_for_its_plan(mut config in config(), sizes in request_sizes()) {
         let blocks: Vec<i32> = (0..6000).collect();
         let request = |&(computed, tokens): &(usize, usize)| {
             let ids = &blocks[..(computed + tokens).div_ceil(config.topology.block_tokens())];
-            Request::new(
-                computed,
-                tokens,
-                if tokens < 5 && computed % 2 == 0 { computed } else { computed + tokens },
-                ids,
-            )
+            let decodes = tokens < 5 && computed % 2 == 0;
+            Request::new(computed, tokens, if decodes { computed } else { computed + tokens }, ids)
         };
         let requests: Vec<_> = sizes.iter().map(request).collect();
         let batch = Batch::new(&requests);
         config.limits = Limits::for_batch(&config.topology, &batch);
-        assert_eq!(
-            plan::cost(&config, &batch).map(|costs| costs.len()),
-            Ok(config.topology.stage_size()),
-            "{config:?}"
-        );
+        config.workspace_bytes = config.workspace_bytes.map(|_| least_workspace(&config));
+        for rank in plan::forecast(&config, &batch).unwrap() {
+            prop_assert!(config.workspace_bytes.is_none_or(|bound| rank.workspace_bytes <= bound));
+        }
         let mut planner = Planner::new(config.topology, config.limits, 0).unwrap();
         planner.split(&batch).unwrap();
-        assert_eq!(
-            planner.metadata().map(|meta| meta.runs_as_prefill.len()),
-            Ok(requests.len()),
-            "{config:?}"
-        );
+        prop_assert_eq!(planner.metadata().map(|meta| meta.runs_as_prefill.len()), Ok(requests.len()));
     }
 }

@@ -3,6 +3,7 @@
 use ascend_sfa::memory::DType;
 use ascend_sfa::plan::{
     self, AttentionShape, Batch, Cost, LayerConfig, Limits, QuerySplit, Request, Route, Routes, Routing,
+    TokenSplit,
 };
 use ascend_sfa::topology::Topology;
 use serde_json::Value;
@@ -43,6 +44,8 @@ fn with_step<T>(
         (Topology::new(4, 2, 8).unwrap().with_indexer_shards(shards).unwrap(), Batch::new(&requests));
     let mut config = LayerConfig::new(topology, DEEPSEEK, DType::Bf16, Limits::for_batch(&topology, &batch));
     config.routing = routing;
+    // The token split spends bytes to save time.
+    config.token_split = TokenSplit::Off;
     work(&config, &batch).unwrap()
 }
 

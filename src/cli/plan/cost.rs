@@ -10,7 +10,8 @@ use crate::Result;
 use crate::cli::options;
 use crate::cli::output::{self, Table, plural};
 use crate::cli::usage::Usage;
-use crate::plan::{self, LayerConfig, RequestRoutes, Route};
+use crate::plan::{self, LayerConfig, RequestRoutes};
+use crate::schedule::Preview;
 
 #[derive(Serialize)]
 pub(super) struct Report {
@@ -27,6 +28,11 @@ struct Side {
     usage: Usage,
     /// What the batch's blocks take on each rank, in the layer's two caches.
     cache_bytes: u64,
+    /// For each rank: the workspace that this step takes, and the layer's modelled time.
+    workspace_bytes: Vec<usize>,
+    time_us: Vec<f64>,
+    /// The most workspace that any step would get. None if there is no bound.
+    workspace_bound: Option<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -37,14 +43,9 @@ pub(super) struct Routes {
 
 impl Routes {
     pub fn of(config: &LayerConfig, step: &Step<'_>) -> Result<Vec<Self>> {
-        let name = |route| match route {
-            Route::Local => "local",
-            Route::GatherHistory => "gather-history",
-            Route::MoveQueries => "move-queries",
-        };
         let named = |RequestRoutes { attention, indexer }| Self {
-            attention: name(attention),
-            indexer: indexer.map_or("not-needed", name),
+            attention: attention.into(),
+            indexer: indexer.map_or("not-needed", Into::into),
         };
         Ok(plan::routes(config, &step.batch())?.into_iter().map(named).collect())
     }
@@ -58,10 +59,27 @@ impl std::fmt::Display for Routes {
 
 impl Side {
     fn new(config: &LayerConfig, step: &Step<'_>) -> Result<Self> {
-        let usage = plan::cost(config, &step.batch())?.into_iter().collect();
+        let mut preview = Preview::new(config, &step.batch())?;
+        let ranks = (0..config.topology.stage_size())
+            .map(|rank| preview.forecast(rank))
+            .collect::<Result<Vec<_>>>()?;
         let blocks: HashSet<_> = step.requests.iter().flat_map(|request| request.block_ids).collect();
         let (main, indexer) = config.cache_bytes_per_block();
-        Ok(Self { usage, cache_bytes: (blocks.len() as u64).saturating_mul((main + indexer) as u64) })
+        Ok(Self {
+            usage: ranks.iter().map(|rank| rank.cost).collect(),
+            cache_bytes: (blocks.len() as u64).saturating_mul((main + indexer) as u64),
+            workspace_bytes: ranks.iter().map(|rank| rank.workspace_bytes).collect(),
+            time_us: ranks.iter().map(|rank| rank.time_us).collect(),
+            workspace_bound: preview.workspace_bound(),
+        })
+    }
+
+    fn most_workspace(&self) -> u64 {
+        self.workspace_bytes.iter().max().map_or(0, |&bytes| bytes as u64)
+    }
+
+    fn longest_nanoseconds(&self) -> u64 {
+        self.time_us.iter().map(|time| (time * 1e3) as u64).max().unwrap_or(0)
     }
 }
 
@@ -91,6 +109,13 @@ impl Report {
             ("received", output::bytes as fn(u64) -> String, ours.recv_bytes, theirs.recv_bytes),
             ("scored pairs", output::count, ours.scored_pairs, theirs.scored_pairs),
             ("cache for these blocks", output::bytes, self.ours.cache_bytes, self.upstream.cache_bytes),
+            ("workspace", output::bytes, self.ours.most_workspace(), self.upstream.most_workspace()),
+            (
+                "modelled time",
+                nanoseconds,
+                self.ours.longest_nanoseconds(),
+                self.upstream.longest_nanoseconds(),
+            ),
         ] {
             table.row([what.to_owned(), show(ours), show(theirs), ratio(ours, theirs)]);
         }
@@ -104,6 +129,10 @@ impl Report {
             .chunk_by(PartialEq::eq)
             .try_for_each(|same| writeln!(out, "  {}: {}", plural(same.len(), "request"), same[0]))
     }
+}
+
+fn nanoseconds(time: u64) -> String {
+    output::seconds(time as f64 / 1e9)
 }
 
 fn ratio(ours: u64, theirs: u64) -> String {

@@ -1,7 +1,8 @@
-//! `plan`: a batch's layout or cost.
+//! `plan`: a batch's layout, cost or program.
 
 mod cost;
 mod drawing;
+mod explain;
 mod input;
 mod metadata;
 
@@ -26,6 +27,12 @@ pub(super) struct Args {
     /// Print what one layer costs each rank, in place of the layout
     #[arg(long)]
     cost: bool,
+    /// Print the operations of one layer, as the NPU backend would queue them
+    #[arg(long, conflicts_with = "cost")]
+    explain: bool,
+    /// The rank to explain [default: 0, or with --json every rank]
+    #[arg(long, value_name = "R", requires = "explain")]
+    rank: Option<usize>,
     #[arg(long, value_name = "NAME|FILE", default_value = DEFAULT_MODEL, help = MODEL_HELP)]
     model: PathBuf,
     /// Ranks that share one indexer cache: 1 replicates it, 0 means DCP
@@ -41,7 +48,8 @@ pub(super) struct Args {
 enum View {
     Metadata,
     Drawing(Vec<cost::Routes>),
-    Cost { layer: String, report: cost::Report },
+    Cost(cost::Report),
+    Explanation(explain::Report),
 }
 
 pub(super) fn run(args: Args, out: &mut dyn Write) -> anyhow::Result<()> {
@@ -61,9 +69,14 @@ pub(super) fn run(args: Args, out: &mut dyn Write) -> anyhow::Result<()> {
         match view {
             View::Metadata => metadata::write(step, &mut split(step)?, out)?,
             View::Drawing(routes) => drawing::draw(&args.drawing, step, &mut split(step)?, routes, out)?,
-            View::Cost { report, .. } if args.json => write_json(out, report)?,
-            View::Cost { layer, report } => {
-                writeln!(out, "one layer of {layer}\n")?;
+            View::Cost(report) if args.json => write_json(out, report)?,
+            View::Explanation(report) if args.json => write_json(out, report)?,
+            View::Cost(report) => {
+                args.write_layer(step, shape, out)?;
+                report.write(out)?;
+            }
+            View::Explanation(report) => {
+                args.write_layer(step, shape, out)?;
                 report.write(out)?;
             }
         }
@@ -72,13 +85,19 @@ pub(super) fn run(args: Args, out: &mut dyn Write) -> anyhow::Result<()> {
 }
 
 impl Args {
+    fn write_layer(&self, step: &Step<'_>, shape: AttentionShape, out: &mut dyn Write) -> anyhow::Result<()> {
+        let types = options::describe_types(&self.layer.config(step.topology, shape, step.limits)?);
+        Ok(writeln!(out, "one layer of {}, {types}\n", options::describe_shape(&shape))?)
+    }
+
     fn prepare<'a>(&self, input: &'a Input, shape: AttentionShape) -> crate::Result<(Step<'a>, View)> {
         let step = input.step(self.indexer_shards)?;
         let config = |shape| self.layer.config(step.topology, shape, step.limits);
         let view = if self.cost {
-            let config = config(shape)?;
-            let layer = format!("{}, {}", options::describe_shape(&shape), options::describe_types(&config));
-            View::Cost { layer, report: cost::Report::new(&config, &step)? }
+            View::Cost(cost::Report::new(&config(shape)?, &step)?)
+        } else if self.explain {
+            let rank = self.rank.or((!self.json).then_some(0));
+            View::Explanation(explain::Report::new(&config(shape)?, &step, rank)?)
         } else if self.json {
             split(&step)?.metadata()?;
             View::Metadata

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 pub(crate) use host::HostBytes;
 
-use super::layout::{Layout, MAX_AXES};
+use super::layout::Layout;
 use super::{DType, Device, Element};
 use crate::error::{Result, ensure};
 
@@ -117,7 +117,7 @@ impl<'a> View<'a> {
 
     /// The bytes that the elements would take if dense.
     pub(crate) fn byte_len(&self) -> usize {
-        self.shape().iter().product::<usize>() * self.dtype().size()
+        self.layout.byte_len()
     }
 
     /// The bytes from the first element to the end of the last.
@@ -138,52 +138,28 @@ impl<'a> View<'a> {
     }
 
     /// The part of `axis` in `range`.
-    pub fn narrow(mut self, axis: usize, range: Range<usize>) -> Result<Self> {
+    pub fn narrow(self, axis: usize, range: Range<usize>) -> Result<Self> {
         let fits = range.start <= range.end && self.shape().get(axis).is_some_and(|&n| range.end <= n);
         ensure!(fits, "range", "{range:?} is outside axis {axis} of {self:?}");
-        let skipped = range.start.wrapping_mul(self.layout.strides[axis]).wrapping_mul(self.dtype().size());
-        self.address = self.address.wrapping_add(skipped);
-        self.layout.shape[axis] = range.len();
-        Ok(self)
+        let (skipped, layout) = self.layout.narrow(axis, range);
+        Ok(Self { address: self.address.wrapping_add(skipped), layout, ..self })
     }
 
     /// The same elements with two axes exchanged.
-    pub(crate) fn swap_axes(mut self, a: usize, b: usize) -> Self {
-        assert!(a.max(b) < self.layout.axes);
-        self.layout.shape.swap(a, b);
-        self.layout.strides.swap(a, b);
-        self
+    pub(crate) fn swap_axes(self, a: usize, b: usize) -> Self {
+        Self { layout: self.layout.swap_axes(a, b), ..self }
     }
 
     /// The same elements with a new axis of size 1 at `axis`.
-    pub(crate) fn insert_axis(mut self, axis: usize) -> Self {
-        let Layout { axes, shape, strides, .. } = &mut self.layout;
-        assert!(axis <= *axes && *axes < MAX_AXES);
-        let stride = if axis < *axes { shape[axis].saturating_mul(strides[axis]) } else { 1 };
-        shape[axis..].rotate_right(1);
-        strides[axis..].rotate_right(1);
-        (shape[axis], strides[axis], *axes) = (1, stride, *axes + 1);
-        self
-    }
-
-    /// The same elements with axis 0 cut into `groups` equal parts, along a new axis 0.
-    pub(crate) fn split_rows(self, groups: usize) -> Self {
-        assert!(self.dim(0).is_multiple_of(groups));
-        let mut view = self.insert_axis(0);
-        let Layout { shape, strides, .. } = &mut view.layout;
-        (shape[0], shape[1]) = (groups, shape[1] / groups);
-        strides[0] = shape[1] * strides[1];
-        view
+    pub(crate) fn insert_axis(self, axis: usize) -> Self {
+        Self { layout: self.layout.insert_axis(axis), ..self }
     }
 
     /// The same elements without `axis`, which must have size 1.
-    pub fn remove_axis(mut self, axis: usize) -> Result<Self> {
+    pub fn remove_axis(self, axis: usize) -> Result<Self> {
         let removable = self.layout.axes > 1 && self.shape().get(axis) == Some(&1);
         ensure!(removable, "shape", "expected size 1 on axis {axis} of {self:?}");
-        self.layout.shape[axis..].rotate_left(1);
-        self.layout.strides[axis..].rotate_left(1);
-        self.layout.axes -= 1;
-        Ok(self)
+        Ok(Self { layout: self.layout.remove_axis(axis), ..self })
     }
 
     /// A dense tensor `offset` bytes into this dense view.
@@ -202,7 +178,8 @@ impl<'a> View<'a> {
         self.carve(offset, Layout::new(dtype, shape, Some(strides))?)
     }
 
-    fn carve(self, offset: usize, layout: Layout) -> Result<Self> {
+    /// A tensor of this layout `offset` bytes into this dense view.
+    pub(crate) fn carve(self, offset: usize, layout: Layout) -> Result<Self> {
         let view = Self { address: self.address.wrapping_add(offset), layout, ..self };
         let fits = layout.extent() == 0 || offset.saturating_add(layout.extent()) <= self.extent();
         ensure!(self.is_dense() && fits, "shape", "{view:?} does not fit at byte {offset} of {self:?}");
