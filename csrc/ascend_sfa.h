@@ -28,23 +28,29 @@
 // Shares have any size, 0 included. Those sent may overlap.
 #define SFA_PATTERN_UNEVEN 2
 
-// Shares `kv_latent`, `k_rope` and `index_k` over the PCP group.
+// Checks `kv_latent`, `k_rope` and `index_k`.
 #define SFA_STAGE_EXCHANGE 0
 
-// Writes the same tensors into the caches.
+// Shares the same tensors over the PCP group, and writes them into the caches.
 #define SFA_STAGE_WRITE 1
 
 // Computes `topk` from `index_q` and `index_weights`.
 #define SFA_STAGE_SELECT 2
 
-// Gives each shard its part of `topk`.
+// Checks `topk`.
 #define SFA_STAGE_REMAP 3
 
 // Attends with `q_nope`, `q_rope` and `topk`, into `out`.
 #define SFA_STAGE_ATTEND 4
 
-// Completes `out` with the other shards' results.
+// Checks `out`.
 #define SFA_STAGE_MERGE 5
+
+// Optional, between the write and the selection: starts gathering the main cache's history.
+#define SFA_STAGE_SEND_HISTORY 6
+
+// Optional, likewise: starts moving `q_nope` and `q_rope`, which must stay unchanged until they have attended.
+#define SFA_STAGE_SEND_QUERIES 7
 
 // A cache in the activation type.
 #define SFA_CACHE_AUTO 0
@@ -66,6 +72,13 @@
 #define SFA_QUERY_SPLIT_ON 1
 
 #define SFA_QUERY_SPLIT_OFF 2
+
+// A TP group swaps heads for tokens where that pays.
+#define SFA_TOKEN_SPLIT_AUTO 0
+
+#define SFA_TOKEN_SPLIT_ON 1
+
+#define SFA_TOKEN_SPLIT_OFF 2
 
 #define SFA_DTYPE_BF16 0
 
@@ -178,6 +191,8 @@ typedef struct SfaAscendOptions {
     const char *cann_home;
     // If not 0, a sharded indexer cache is gathered even where the indexer can return scores.
     uint32_t gather_index_keys;
+    // If not 0, indexer shards merge their candidates even by 16-bit scores, which may select other keys.
+    uint64_t merge_rounded_scores;
 } SfaAscendOptions;
 
 // What one rank exchanges with one member of its group, which may be itself. Offsets and sizes count bytes.
@@ -254,10 +269,12 @@ typedef struct SfaTensors {
     struct SfaTensor index_k;
     // [T,Hi]
     struct SfaTensor index_weights;
-    // int32 [T,K]: an output with an indexer. Without, it must still hold the latest selection.
+    // int32 [T,K]: an output with an indexer. Without, it holds the selection to attend to.
     struct SfaTensor topk;
     // [T,H,Dc]: the output.
     struct SfaTensor out;
+    // f16 [T,Hi]. If present, `index_q` is int8 already, and each head stands for its values times its scale.
+    struct SfaTensor index_q_scale;
 } SfaTensors;
 
 // One layer's paged caches on one rank. `sfa_layer_cache_layout` gives their types and shapes.
@@ -320,10 +337,20 @@ typedef struct SfaLayerConfig {
     uint32_t query_split;
     // If not 0, the host program exchanges new tokens and writes both caches itself.
     uint32_t host_writes_cache;
-    // The figures that automatic routes weigh; by default 100, 30 and 50.
+    // Figures that replace their parts of the time model, unless 0.
     double link_gb_per_s;
     double collective_latency_us;
     double indexer_tflops;
+    // The most workspace that a rank may hold. By default 512 MiB, and under DCP room to gather the longest request.
+    size_t workspace_bytes;
+    // The time model: "a2", "a3" or the path of a calibration file. By default the NPU's, or A3's.
+    const char *hardware;
+    // An `SFA_TOKEN_SPLIT_`.
+    uint32_t token_split;
+    // If not 0, a request's output bits do not depend on the rest of the batch.
+    uint32_t batch_invariant;
+    // If not 0, the ranks do not compare their batches in each step.
+    uint64_t skip_step_checks;
 } SfaLayerConfig;
 
 // A layer's work so far.
@@ -334,6 +361,8 @@ typedef struct SfaUsage {
     uint64_t collectives;
     // Query-key pairs that the indexer has scored.
     uint64_t scored_pairs;
+    // The workspace that it holds now.
+    size_t workspace_bytes;
 } SfaUsage;
 
 // A list in the planner's buffer. `data` is null if the list is absent.
@@ -603,6 +632,9 @@ SfaStatus sfa_layer_create(const struct SfaTopology *topology,
                            struct SfaLayer **out);
 
 void sfa_layer_destroy(struct SfaLayer *layer);
+
+// Sets aside the workspace and the operators' scratch for every step within the limits.
+SfaStatus sfa_layer_reserve(struct SfaLayer *layer);
 
 // Picks the routes of the planner's step, uploads its lists and makes it the active step. Call it once a step.
 // `draft` is 0, or up to `speculative_tokens` for a draft step that is planned before the earlier ones have run.

@@ -23,13 +23,14 @@ from ._native import (
     Topology,
     __version__,
     cost,
+    forecast,
     lightning_indexer,
     local_communicators,
     routes,
     set_num_threads,
     sparse_attention,
 )
-from ._types import Cache, Communicator, Coordinates, Cost, GraphShape, RequestRoutes, Traffic
+from ._types import Cache, Communicator, Coordinates, Cost, Forecast, GraphShape, RequestRoutes, Traffic
 
 __all__ = [
     "AttentionShape",
@@ -41,6 +42,7 @@ __all__ = [
     "Cost",
     "DeviceError",
     "Error",
+    "Forecast",
     "GraphShape",
     "InvalidArgumentError",
     "Layer",
@@ -59,6 +61,7 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "cost",
+    "forecast",
     "lightning_indexer",
     "local_communicators",
     "routes",

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self, TypeAlias, TypeVar, final, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from ._types import Cache, Communicator, Coordinates, Cost, GraphShape, RequestRoutes, Traffic
+from ._types import Cache, Communicator, Coordinates, Cost, Forecast, GraphShape, RequestRoutes, Traffic
 
 # A torch tensor or a numpy array. Results are of the first argument's kind.
 _Tensor = TypeVar("_Tensor")
@@ -176,6 +176,11 @@ class LayerConfig:
         collective_latency_us: float | None = None,
         indexer_tflops: float | None = None,
         host_writes_cache: bool = False,
+        workspace_bytes: int | None = None,
+        token_split: Literal["auto", "on", "off"] = "auto",
+        batch_invariant: bool = False,
+        hardware: str | PathLike[str] | dict[str, float | None] | None = None,
+        check_steps: bool = True,
     ) -> Self: ...
     @property
     def topology(self) -> Topology: ...
@@ -280,6 +285,7 @@ class Metadata:
     def local_write_slots(self) -> _Words | None: ...
 
 def cost(config: LayerConfig, batch: Batch) -> list[Cost]: ...
+def forecast(config: LayerConfig, batch: Batch) -> list[Forecast]: ...
 def routes(config: LayerConfig, batch: Batch) -> list[RequestRoutes]: ...
 
 @final
@@ -303,10 +309,12 @@ class Layer:
         backend: Literal["cpu", "reference", "ascend"] | None = None,
         threads: int | None = None,
         gather_index_keys: bool = False,
+        merge_rounded_scores: bool = False,
     ) -> Self: ...
     def allocate_cache(
         self, num_blocks: int, *, has_indexer: bool = True, library: Literal["torch", "numpy"] = "torch"
     ) -> Cache: ...
+    def reserve(self) -> int: ...
     def load(self, planner: Planner) -> None: ...
     def load_draft(self, draft: int, planner: Planner) -> None: ...
     def use_draft(self, draft: int) -> None: ...
@@ -323,12 +331,17 @@ class Layer:
         index_weights: Any = None,
         topk: Any = None,
         out: Any = None,
+        q_scale: Any = None,
     ) -> tuple[_Tensor, _Tensor]:
         """Returns `out [T,H,Dc]` and `topk [T,1,K]`. A layer without an indexer reads `topk`."""
 
     def exchange(self, kv_latent: Any, k_rope: Any, index_k: Any = None) -> None: ...
     def write(self, kv_latent: Any, k_rope: Any, index_k: Any = None, *, cache: Cache) -> None: ...
-    def select(self, index_q: _Tensor, index_weights: Any, cache: Cache, *, topk: Any = None) -> _Tensor:
+    def send_history(self, cache: Cache) -> None: ...
+    def send_queries(self, q_nope: Any, q_rope: Any) -> None: ...
+    def select(
+        self, index_q: _Tensor, index_weights: Any, cache: Cache, *, topk: Any = None, q_scale: Any = None
+    ) -> _Tensor:
         """Returns `topk [T,1,K]`. Needs `cache.indexer` only."""
 
     def remap(self, topk: Any) -> None: ...
@@ -353,6 +366,8 @@ class Layer:
 
     @property
     def backend(self) -> str: ...
+    @property
+    def workspace_bytes(self) -> int: ...
     @property
     def traffic(self) -> Traffic: ...
     @property

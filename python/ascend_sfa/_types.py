@@ -34,6 +34,14 @@ class Cost(NamedTuple):
     scored_pairs: int
 
 
+class Forecast(NamedTuple):
+    """One rank's cost for one layer, with the workspace that the step takes and its modelled time."""
+
+    cost: Cost
+    workspace_bytes: int
+    time_us: float
+
+
 class RequestRoutes(NamedTuple):
     """How a request's queries meet the keys of each cache: `local`, `gather-history` or `move-queries`."""
 

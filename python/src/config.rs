@@ -1,18 +1,13 @@
 //! `AttentionShape`, `Limits` and `LayerConfig`.
 
-use ascend_sfa::plan::{self, CacheFormat, QuerySplit, Routes, Routing};
+use ascend_sfa::plan::{self, Hardware, Routing};
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
-use crate::convert::{self, choice, dtype_name, name_of, optional_size, size};
+use crate::convert::{self, dtype_name, optional_size, size, variant};
 use crate::error::guarded;
 use crate::pickle::{Constructor, Recipe};
 use crate::topology::Topology;
-
-const FORMATS: &[(&str, CacheFormat)] = &[("auto", CacheFormat::Auto), ("int8", CacheFormat::Int8)];
-const ROUTES: &[(&str, Routes)] =
-    &[("auto", Routes::Auto), ("least-bytes", Routes::LeastBytes), ("gather", Routes::Gather)];
-const SPLITS: &[(&str, QuerySplit)] =
-    &[("auto", QuerySplit::Auto), ("on", QuerySplit::On), ("off", QuerySplit::Off)];
 
 /// The sizes of one attention layer, before any split.
 #[pyclass(module = "ascend_sfa", frozen, eq)]
@@ -161,9 +156,21 @@ impl Limits {
     }
 }
 
+/// From `a2`, `a3`, the path of a calibration file, or that file's contents as a dict.
+fn hardware_of(value: &Bound<'_, PyAny>) -> PyResult<Hardware> {
+    if value.is_instance_of::<PyDict>() {
+        let text: String = value.py().import("json")?.call_method1("dumps", (value,))?.extract()?;
+        return guarded(|| Hardware::from_json(&text));
+    }
+    let name_or_path: std::path::PathBuf = value.extract()?;
+    guarded(|| Hardware::open(&name_or_path))
+}
+
 /// Everything that the ranks of a stage must agree on.
 ///
 /// With `host_writes_cache`, the host program exchanges new tokens and writes both caches itself.
+/// `workspace_bytes` bounds a rank's workspace. `hardware` is `a2`, `a3`, or the path or the contents of a file from
+/// `ascend-sfa bench --calibrate`.
 #[pyclass(module = "ascend_sfa", frozen, eq)]
 #[derive(PartialEq)]
 pub(crate) struct LayerConfig(pub plan::LayerConfig);
@@ -173,7 +180,8 @@ impl LayerConfig {
     #[new]
     #[pyo3(signature = (
         topology, shape, dtype, limits, *, kv_cache="auto", index_cache="auto", routes="auto", query_split="auto",
-        link_gb_per_s=None, collective_latency_us=None, indexer_tflops=None, host_writes_cache=false
+        link_gb_per_s=None, collective_latency_us=None, indexer_tflops=None, host_writes_cache=false,
+        workspace_bytes=None, token_split="auto", batch_invariant=false, hardware=None, check_steps=true
     ))]
     #[allow(clippy::too_many_arguments)]
     fn new(
@@ -189,19 +197,24 @@ impl LayerConfig {
         collective_latency_us: Option<f64>,
         indexer_tflops: Option<f64>,
         host_writes_cache: bool,
+        workspace_bytes: Option<i64>,
+        token_split: &str,
+        batch_invariant: bool,
+        hardware: Option<&Bound<'_, PyAny>>,
+        check_steps: bool,
     ) -> PyResult<Self> {
-        let mut routing =
-            Routing::new(choice("routes", routes, ROUTES)?, choice("query_split", query_split, SPLITS)?);
-        routing.link_gb_per_s = link_gb_per_s.unwrap_or(routing.link_gb_per_s);
-        routing.collective_latency_us = collective_latency_us.unwrap_or(routing.collective_latency_us);
-        routing.indexer_tflops = indexer_tflops.unwrap_or(routing.indexer_tflops);
-
+        let routing = Routing::new(variant("routes", routes)?, variant("query_split", query_split)?);
         let mut config =
             plan::LayerConfig::new(topology.0, shape.0, convert::dtype("dtype", dtype)?, limits.0);
-        config.kv_cache = choice("kv_cache", kv_cache, FORMATS)?;
-        config.index_cache = choice("index_cache", index_cache, FORMATS)?;
-        config.routing = routing;
+        config.kv_cache = variant("kv_cache", kv_cache)?;
+        config.index_cache = variant("index_cache", index_cache)?;
+        config.routing = routing.with_figures(link_gb_per_s, collective_latency_us, indexer_tflops);
         config.host_writes_cache = host_writes_cache;
+        config.workspace_bytes = optional_size("workspace_bytes", workspace_bytes)?;
+        config.token_split = variant("token_split", token_split)?;
+        config.batch_invariant = batch_invariant;
+        config.hardware = hardware.map(hardware_of).transpose()?;
+        config.check_steps = check_steps;
         guarded(|| config.check()).map(|()| Self(config))
     }
 
@@ -222,19 +235,32 @@ impl LayerConfig {
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> Recipe<'py> {
         let config = &self.0;
+        let routing = config.routing;
+        let defaults = Routing::default();
+        let given = |figure: f64, default: f64| (figure != default).then_some(figure);
+        // By content, since a worker may lack the file.
+        let figures = |hardware: Hardware| py.import("json")?.call_method1("loads", (hardware.to_json(),));
         Constructor::of::<Self>(py)
             .with("topology", self.topology())?
             .with("shape", self.shape())?
             .with("dtype", dtype_name(config.dtype))?
             .with("limits", self.limits())?
-            .with("kv_cache", name_of(config.kv_cache, FORMATS))?
-            .with("index_cache", name_of(config.index_cache, FORMATS))?
-            .with("routes", name_of(config.routing.routes, ROUTES))?
-            .with("query_split", name_of(config.routing.query_split, SPLITS))?
-            .with("link_gb_per_s", config.routing.link_gb_per_s)?
-            .with("collective_latency_us", config.routing.collective_latency_us)?
-            .with("indexer_tflops", config.routing.indexer_tflops)?
+            .with("kv_cache", config.kv_cache.to_string())?
+            .with("index_cache", config.index_cache.to_string())?
+            .with("routes", config.routing.routes.to_string())?
+            .with("query_split", config.routing.query_split.to_string())?
+            .with("link_gb_per_s", given(routing.link_gb_per_s, defaults.link_gb_per_s))?
+            .with(
+                "collective_latency_us",
+                given(routing.collective_latency_us, defaults.collective_latency_us),
+            )?
+            .with("indexer_tflops", given(routing.indexer_tflops, defaults.indexer_tflops))?
             .with("host_writes_cache", config.host_writes_cache)?
+            .with("workspace_bytes", config.workspace_bytes)?
+            .with("token_split", config.token_split.to_string())?
+            .with("batch_invariant", config.batch_invariant)?
+            .with("hardware", config.hardware.map(figures).transpose()?)?
+            .with("check_steps", config.check_steps)?
             .recipe()
     }
 

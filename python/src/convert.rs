@@ -1,10 +1,12 @@
 //! Plain arguments from Python, and plain records back.
 
 use std::fmt::Display;
+use std::str::FromStr;
 
 use ascend_sfa::memory::{DType, Device};
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
+use strum::VariantNames;
 
 use crate::error::invalid;
 
@@ -19,8 +21,17 @@ pub(crate) fn optional_size(name: &str, value: Option<i64>) -> PyResult<Option<u
 pub(crate) fn choice<T: Copy>(name: &str, value: &str, options: &[(&str, T)]) -> PyResult<T> {
     options.iter().find(|option| option.0 == value).map(|option| option.1).ok_or_else(|| {
         let known: Vec<_> = options.iter().map(|option| option.0).collect();
-        invalid(name, format_args!("must be one of {}; got '{value}'", known.join(", ")))
+        not_one_of(name, value, &known)
     })
+}
+
+/// One of a library enum's variants, by its name.
+pub(crate) fn variant<T: FromStr + VariantNames>(name: &str, value: &str) -> PyResult<T> {
+    value.parse().map_err(|_| not_one_of(name, value, T::VARIANTS))
+}
+
+fn not_one_of(name: &str, value: &str, known: &[&str]) -> PyErr {
+    invalid(name, format_args!("must be one of {}; got '{value}'", known.join(", ")))
 }
 
 /// The name under which [`choice`] finds `value`.

@@ -16,10 +16,25 @@ pub(crate) fn cost<'py>(
     batch: &Batch,
 ) -> PyResult<Vec<Bound<'py, PyAny>>> {
     let costs = detached(py, || batch.lend(|batch| plan::cost(&config.0, batch)))?;
-    costs
-        .iter()
-        .map(|cost| record(py, "Cost", (cost.recv_bytes, cost.collectives, cost.scored_pairs)))
-        .collect()
+    costs.iter().map(|cost| cost_record(py, cost)).collect()
+}
+
+/// The same, with each rank's workspace and modelled time.
+#[pyfunction]
+pub(crate) fn forecast<'py>(
+    py: Python<'py>,
+    config: &LayerConfig,
+    batch: &Batch,
+) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    let ranks = detached(py, || batch.lend(|batch| plan::forecast(&config.0, batch)))?;
+    let of_rank = |rank: &plan::Forecast| {
+        record(py, "Forecast", (cost_record(py, &rank.cost)?, rank.workspace_bytes, rank.time_us))
+    };
+    ranks.iter().map(of_rank).collect()
+}
+
+fn cost_record<'py>(py: Python<'py>, cost: &plan::Cost) -> PyResult<Bound<'py, PyAny>> {
+    record(py, "Cost", (cost.recv_bytes, cost.collectives, cost.scored_pairs))
 }
 
 /// How each request's queries will meet its keys.
@@ -29,12 +44,7 @@ pub(crate) fn routes<'py>(
     config: &LayerConfig,
     batch: &Batch,
 ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-    let name = |route| match route {
-        Route::Local => "local",
-        Route::GatherHistory => "gather-history",
-        Route::MoveQueries => "move-queries",
-        _ => "other",
-    };
+    let name = |route: Route| <&str>::from(route);
     let routes = detached(py, || batch.lend(|batch| plan::routes(&config.0, batch)))?;
     routes
         .iter()

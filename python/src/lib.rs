@@ -48,6 +48,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<topology::Topology>()?;
     module.add_function(wrap_pyfunction!(communicator::local_communicators, module)?)?;
     module.add_function(wrap_pyfunction!(cost::cost, module)?)?;
+    module.add_function(wrap_pyfunction!(cost::forecast, module)?)?;
     module.add_function(wrap_pyfunction!(cost::routes, module)?)?;
     module.add_function(wrap_pyfunction!(device::set_num_threads, module)?)?;
     module.add_function(wrap_pyfunction!(operators::lightning_indexer, module)?)?;

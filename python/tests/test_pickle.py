@@ -22,6 +22,11 @@ OPTIONS = {
     "collective_latency_us": 0.0,
     "indexer_tflops": 7.0,
     "host_writes_cache": True,
+    "workspace_bytes": 1 << 28,
+    "token_split": "on",
+    "batch_invariant": True,
+    "hardware": "a2",
+    "check_steps": False,
 }
 CONFIG_JSON = {
     "num_hidden_layers": 4,

@@ -35,6 +35,8 @@ pub struct SfaAscendOptions {
     pub cann_home: *const c_char,
     /// If not 0, a sharded indexer cache is gathered even where the indexer can return scores.
     pub gather_index_keys: u32,
+    /// If not 0, indexer shards merge their candidates even by 16-bit scores, which may select other keys.
+    pub merge_rounded_scores: u64,
 }
 
 growing!(SfaAscendOptions);
@@ -83,6 +85,7 @@ pub unsafe extern "C" fn sfa_backend_ascend(
             let mut options = Options::default();
             options.timeout = timeout(wanted.timeout_ms).unwrap_or(options.timeout);
             options.gather_index_keys = wanted.gather_index_keys != 0;
+            options.merge_rounded_scores = wanted.merge_rounded_scores != 0;
             let npu = if wanted.stream.is_null() {
                 Npu::open(&cann, wanted.device, options)?
             } else {

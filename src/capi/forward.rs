@@ -5,21 +5,25 @@ use super::layer::SfaLayer;
 use super::memory::{Planes, SfaCache, SfaTensor};
 use super::{SfaStatus, guard};
 use crate::error::{Error, Result};
-use crate::layer::{IndexerInputs, Inputs, Layer, NewTokens};
+use crate::layer::{Arguments, IndexQueries, Layer, NewTokens};
 use crate::memory::View;
 
-/// Shares `kv_latent`, `k_rope` and `index_k` over the PCP group.
+/// Checks `kv_latent`, `k_rope` and `index_k`.
 pub const SFA_STAGE_EXCHANGE: u32 = 0;
-/// Writes the same tensors into the caches.
+/// Shares the same tensors over the PCP group, and writes them into the caches.
 pub const SFA_STAGE_WRITE: u32 = 1;
 /// Computes `topk` from `index_q` and `index_weights`.
 pub const SFA_STAGE_SELECT: u32 = 2;
-/// Gives each shard its part of `topk`.
+/// Checks `topk`.
 pub const SFA_STAGE_REMAP: u32 = 3;
 /// Attends with `q_nope`, `q_rope` and `topk`, into `out`.
 pub const SFA_STAGE_ATTEND: u32 = 4;
-/// Completes `out` with the other shards' results.
+/// Checks `out`.
 pub const SFA_STAGE_MERGE: u32 = 5;
+/// Optional, between the write and the selection: starts gathering the main cache's history.
+pub const SFA_STAGE_SEND_HISTORY: u32 = 6;
+/// Optional, likewise: starts moving `q_nope` and `q_rope`, which must stay unchanged until they have attended.
+pub const SFA_STAGE_SEND_QUERIES: u32 = 7;
 
 /// One layer's tensors, with this rank's tokens in the order of its rows, and its own `H = heads / tp` heads.
 /// Rows past T are left alone. What a call does not use may be absent.
@@ -40,10 +44,12 @@ pub struct SfaTensors {
     pub index_k: SfaTensor,
     /// [T,Hi]
     pub index_weights: SfaTensor,
-    /// int32 [T,K]: an output with an indexer. Without, it must still hold the latest selection.
+    /// int32 [T,K]: an output with an indexer. Without, it holds the selection to attend to.
     pub topk: SfaTensor,
     /// [T,H,Dc]: the output.
     pub out: SfaTensor,
+    /// f16 [T,Hi]. If present, `index_q` is int8 already, and each head stands for its values times its scale.
+    pub index_q_scale: SfaTensor,
 }
 
 growing!(SfaTensors);
@@ -82,36 +88,45 @@ unsafe fn run(
         (argument("kv_latent", tensors.kv_latent)?, argument("k_rope", tensors.k_rope)?.view);
     let (index_q, index_k) = (argument("index_q", tensors.index_q)?, argument("index_k", tensors.index_k)?);
     let weights = argument("index_weights", tensors.index_weights)?;
+    let q_scale = argument("index_q_scale", tensors.index_q_scale)?;
     let (topk, out) = (argument("topk", tensors.topk)?, argument("out", tensors.out)?);
 
-    let (unused, cache) = (View::of_bytes(&[]), planes.cache());
+    let cache = planes.cache();
+    let index_queries = || {
+        let q = index_q.needed()?;
+        let weights = weights.needed()?;
+        Ok::<_, Error>(
+            q_scale
+                .view
+                .map_or(IndexQueries::new(q, weights), |scales| IndexQueries::quantized(q, scales, weights)),
+        )
+    };
     let new_tokens =
         || kv_latent.needed().map(|kv_latent| NewTokens { kv_latent, k_rope, index_key: index_k.view });
 
     match stage {
         Some(SFA_STAGE_EXCHANGE) => layer.exchange(&new_tokens()?),
         Some(SFA_STAGE_WRITE) => layer.write(&new_tokens()?, &cache),
-        Some(SFA_STAGE_SELECT) => layer.select(index_q.needed()?, weights.needed()?, &cache, topk.needed()?),
+        Some(SFA_STAGE_SELECT) => layer.select_with(&index_queries()?, &cache, topk.needed()?),
         Some(SFA_STAGE_REMAP) => layer.remap(topk.needed()?),
         Some(SFA_STAGE_ATTEND) => {
             layer.attend(q_nope.needed()?, q_rope, &cache, topk.needed()?, out.needed()?)
         }
         Some(SFA_STAGE_MERGE) => layer.merge(out.needed()?),
+        Some(SFA_STAGE_SEND_HISTORY) => layer.send_history(&cache),
+        Some(SFA_STAGE_SEND_QUERIES) => layer.send_queries(q_nope.needed()?, q_rope),
         Some(code) => Err(unknown("stage", code, "SFA_STAGE_")),
         None => {
-            let writes = !layer.config().host_writes_cache;
-            let written = |tensor: Argument<'static>| if writes { tensor.needed() } else { Ok(unused) };
-            let indexer = match [index_q, index_k, weights].iter().any(|tensor| tensor.view.is_some()) {
-                true => Some(IndexerInputs {
-                    q: index_q.needed()?,
-                    key: written(index_k)?,
-                    weights: weights.needed()?,
-                }),
-                false => None,
-            };
-            let inputs =
-                Inputs { q_nope: q_nope.needed()?, q_rope, kv_latent: written(kv_latent)?, k_rope, indexer };
-            layer.forward(&inputs, &cache, topk.needed()?, out.needed()?)
+            let selects = [index_q, index_k, weights, q_scale].iter().any(|tensor| tensor.view.is_some());
+            let mut arguments =
+                Arguments::new(q_nope.needed()?, q_rope, &cache, topk.needed()?, out.needed()?);
+            if selects {
+                arguments = arguments.with_indexer(index_queries()?);
+            }
+            if !layer.config().host_writes_cache {
+                arguments = arguments.with_new_tokens(new_tokens()?);
+            }
+            layer.forward_with(&arguments)
         }
     }
 }

@@ -13,7 +13,7 @@ use super::topology::SfaTopology;
 use super::{SfaStatus, destroy, guard};
 use crate::error::{Error, Result};
 use crate::layer::Layer;
-use crate::plan::{CacheFormat, Cost, LayerConfig, QuerySplit, Routes, Routing};
+use crate::plan::{CacheFormat, Cost, Hardware, LayerConfig, QuerySplit, Routes, Routing, TokenSplit};
 
 /// A cache in the activation type.
 pub const SFA_CACHE_AUTO: u32 = 0;
@@ -30,6 +30,11 @@ pub const SFA_ROUTES_GATHER: u32 = 2;
 pub const SFA_QUERY_SPLIT_AUTO: u32 = 0;
 pub const SFA_QUERY_SPLIT_ON: u32 = 1;
 pub const SFA_QUERY_SPLIT_OFF: u32 = 2;
+
+/// A TP group swaps heads for tokens where that pays.
+pub const SFA_TOKEN_SPLIT_AUTO: u32 = 0;
+pub const SFA_TOKEN_SPLIT_ON: u32 = 1;
+pub const SFA_TOKEN_SPLIT_OFF: u32 = 2;
 
 /// Runs all the attention layers of a model on one rank.
 pub struct SfaLayer(pub(super) Layer);
@@ -52,10 +57,20 @@ pub struct SfaLayerConfig {
     pub query_split: u32,
     /// If not 0, the host program exchanges new tokens and writes both caches itself.
     pub host_writes_cache: u32,
-    /// The figures that automatic routes weigh; by default 100, 30 and 50.
+    /// Figures that replace their parts of the time model, unless 0.
     pub link_gb_per_s: f64,
     pub collective_latency_us: f64,
     pub indexer_tflops: f64,
+    /// The most workspace that a rank may hold. By default 512 MiB, and under DCP room to gather the longest request.
+    pub workspace_bytes: usize,
+    /// The time model: "a2", "a3" or the path of a calibration file. By default the NPU's, or A3's.
+    pub hardware: *const c_char,
+    /// An `SFA_TOKEN_SPLIT_`.
+    pub token_split: u32,
+    /// If not 0, a request's output bits do not depend on the rest of the batch.
+    pub batch_invariant: u32,
+    /// If not 0, the ranks do not compare their batches in each step.
+    pub skip_step_checks: u64,
 }
 
 /// A layer's work so far.
@@ -67,6 +82,8 @@ pub struct SfaUsage {
     pub collectives: u64,
     /// Query-key pairs that the indexer has scored.
     pub scored_pairs: u64,
+    /// The workspace that it holds now.
+    pub workspace_bytes: usize,
 }
 
 growing!(SfaLayerConfig, SfaUsage);
@@ -96,17 +113,28 @@ impl SfaLayerConfig {
             SFA_QUERY_SPLIT_OFF => QuerySplit::Off,
             code => return Err(unknown("query_split", code, "SFA_QUERY_SPLIT_")),
         };
-        let defaults = Routing::new(routes, query_split);
+        let token_split = match self.token_split {
+            SFA_TOKEN_SPLIT_AUTO => TokenSplit::Auto,
+            SFA_TOKEN_SPLIT_ON => TokenSplit::On,
+            SFA_TOKEN_SPLIT_OFF => TokenSplit::Off,
+            code => return Err(unknown("token_split", code, "SFA_TOKEN_SPLIT_")),
+        };
+        // SAFETY: promised by the caller.
+        let hardware =
+            (!self.hardware.is_null()).then(|| unsafe { text("hardware", self.hardware) }).transpose()?;
         Ok(LayerConfig {
             kv_cache: format("kv_cache", self.kv_cache)?,
             index_cache: format("index_cache", self.index_cache)?,
-            routing: Routing {
-                link_gb_per_s: given(self.link_gb_per_s).unwrap_or(defaults.link_gb_per_s),
-                collective_latency_us: given(self.collective_latency_us)
-                    .unwrap_or(defaults.collective_latency_us),
-                indexer_tflops: given(self.indexer_tflops).unwrap_or(defaults.indexer_tflops),
-                ..defaults
-            },
+            routing: Routing::new(routes, query_split).with_figures(
+                given(self.link_gb_per_s),
+                given(self.collective_latency_us),
+                given(self.indexer_tflops),
+            ),
+            workspace_bytes: given(self.workspace_bytes),
+            token_split,
+            batch_invariant: self.batch_invariant != 0,
+            hardware: hardware.map(|name| Hardware::open(name.as_ref())).transpose()?,
+            check_steps: self.skip_step_checks == 0,
             host_writes_cache: self.host_writes_cache != 0,
             ..LayerConfig::new(topology.0, shape.into(), dtype, limits.into())
         })
@@ -148,6 +176,12 @@ pub extern "C" fn sfa_layer_destroy(layer: Option<Box<SfaLayer>>) {
     destroy(layer);
 }
 
+/// Sets aside the workspace and the operators' scratch for every step within the limits.
+#[unsafe(no_mangle)]
+pub extern "C" fn sfa_layer_reserve(layer: Option<&mut SfaLayer>) -> SfaStatus {
+    guard(|| required("layer", layer)?.0.reserve().map(drop))
+}
+
 /// Picks the routes of the planner's step, uploads its lists and makes it the active step. Call it once a step.
 /// `draft` is 0, or up to `speculative_tokens` for a draft step that is planned before the earlier ones have run.
 #[unsafe(no_mangle)]
@@ -185,8 +219,12 @@ pub unsafe extern "C" fn sfa_layer_abort(layer: Option<&mut SfaLayer>, cause: *c
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sfa_layer_usage(layer: Option<&SfaLayer>, out: *mut SfaUsage) -> SfaStatus {
     guard(|| {
-        let Cost { recv_bytes, collectives, scored_pairs, .. } = required("layer", layer)?.0.usage();
+        let layer = &required("layer", layer)?.0;
+        let Cost { recv_bytes, collectives, scored_pairs, .. } = layer.usage();
+        let workspace_bytes = layer.workspace_bytes();
         // SAFETY: the module's contract.
-        unsafe { SfaUsage { struct_size: 0, recv_bytes, collectives, scored_pairs }.write(out) }
+        unsafe {
+            SfaUsage { struct_size: 0, recv_bytes, collectives, scored_pairs, workspace_bytes }.write(out)
+        }
     })
 }

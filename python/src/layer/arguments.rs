@@ -1,7 +1,7 @@
 //! The tensors of one call of a layer.
 
 use ascend_sfa::Result;
-use ascend_sfa::layer::{Cache, NewTokens};
+use ascend_sfa::layer::{Cache, IndexQueries, NewTokens};
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
@@ -26,15 +26,44 @@ impl Queries {
         let nope = Operand::with_axes("q_nope", nope, "T,H,Dc")?;
         Ok(Self { nope, rope: Operand::optional("q_rope", rope, "T,H,Dr")? })
     }
-
-    pub fn operands(&self) -> impl Iterator<Item = &Operand> {
-        [&self.nope].into_iter().chain(&self.rope)
-    }
 }
 
-/// The indexer's queries and weights.
-pub(super) fn index_queries(q: Any<'_, '_>, weights: Any<'_, '_>) -> PyResult<[Operand; 2]> {
-    Ok([Operand::with_axes("index_q", q, "T,Hi,Di")?, Operand::with_axes("index_weights", weights, "T,Hi")?])
+pub(super) struct Indexer {
+    pub q: Operand,
+    weights: Operand,
+    scales: Option<Operand>,
+}
+
+impl Indexer {
+    /// With `scales`, `q` is int8, and both may have their tokens and `heads` on one axis.
+    pub fn new(
+        q: Any<'_, '_>,
+        weights: Any<'_, '_>,
+        scales: Option<Any<'_, '_>>,
+        heads: usize,
+    ) -> PyResult<Self> {
+        let weights = Operand::with_axes("index_weights", weights, "T,Hi")?;
+        let Some(scales) = scales else {
+            return Ok(Self { q: Operand::with_axes("index_q", q, "T,Hi,Di")?, weights, scales: None });
+        };
+        let q = Operand::new("index_q", q)?.with_heads(heads, 3);
+        require!(
+            q.shape().len() == 3,
+            "index_q",
+            "expected shape [T,Hi,Di] or [T*Hi,Di], got {:?}",
+            q.shape()
+        );
+        Ok(Self { q, weights, scales: Some(Operand::new("index_q_scale", scales)?.with_heads(heads, 2)) })
+    }
+
+    pub fn view(&self) -> Result<IndexQueries<'_>> {
+        let q = self.q.view()?;
+        let weights = self.weights.view()?;
+        Ok(match optional_view(&self.scales)? {
+            Some(scales) => IndexQueries::quantized(q, scales, weights),
+            None => IndexQueries::new(q, weights),
+        })
+    }
 }
 
 /// What a step adds to the caches.
@@ -51,10 +80,6 @@ impl Keys {
             rope: Operand::optional("k_rope", rope, "T,1,Dr")?,
             index: index.map(|index| Operand::with_axes("index_k", index, "T,1,Di")).transpose()?,
         })
-    }
-
-    pub fn operands(&self) -> impl Iterator<Item = &Operand> {
-        [&self.latent].into_iter().chain(&self.rope).chain(&self.index)
     }
 
     pub fn view(&self) -> Result<NewTokens<'_>> {

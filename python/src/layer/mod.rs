@@ -4,10 +4,10 @@ mod arguments;
 mod state;
 
 pub(crate) use arguments::Planes;
-use arguments::{Any, Keys, Queries, index_queries, required};
+use arguments::{Any, Indexer, Keys, Queries, required};
 use ascend_sfa::Error;
 use ascend_sfa::backend::{self, ascend};
-use ascend_sfa::layer::{self, IndexerInputs, Inputs};
+use ascend_sfa::layer::{self, Arguments};
 use ascend_sfa::memory::Device;
 use ascend_sfa::plan::Plane;
 use pyo3::prelude::*;
@@ -19,13 +19,14 @@ use crate::convert::{self, choice, optional_size, record, size};
 use crate::device::{Stream, cpu};
 use crate::error::{detached, require, text_of};
 use crate::planner::Planner;
-use crate::tensor::{Library, check_outputs, optional_view};
+use crate::tensor::{Library, check_writable, optional_view};
 
 /// Runs the attention layers of a model on one rank: `load` once a step, then `forward` or its stages for each.
 ///
 /// Every rank must make the same calls, even one without tokens. Tensors hold this rank's tokens in the order of
 /// `Planner.rows`, and this rank's heads. `device` is the CPU by default, and picks the backend unless that is
-/// `reference`. On an NPU, `gather_index_keys` gathers a sharded indexer cache instead of merging by scores.
+/// `reference`. On an NPU, `gather_index_keys` gathers a sharded indexer cache even where exact scores could be
+/// merged, and `merge_rounded_scores` merges even by 16-bit scores, which may select other keys.
 #[pyclass(module = "ascend_sfa", frozen)]
 pub(crate) struct Layer(Shared);
 
@@ -44,8 +45,10 @@ impl Layer {
 impl Layer {
     #[new]
     #[pyo3(signature = (
-        config, rank=0, communicator=None, *, device=None, backend=None, threads=None, gather_index_keys=false
+        config, rank=0, communicator=None, *, device=None, backend=None, threads=None, gather_index_keys=false,
+        merge_rounded_scores=false
     ))]
+    #[allow(clippy::too_many_arguments)]
     fn new(
         config: &Bound<'_, LayerConfig>,
         rank: i64,
@@ -54,6 +57,7 @@ impl Layer {
         backend: Option<&str>,
         threads: Option<i64>,
         gather_index_keys: bool,
+        merge_rounded_scores: bool,
     ) -> PyResult<Self> {
         let (py, config) = (config.py(), config.get().0);
         let (rank, threads) = (size("rank", rank)?, optional_size("threads", threads)?);
@@ -70,6 +74,7 @@ impl Layer {
         let stream = Stream::current(py, device)?;
         let mut options = ascend::Options::default();
         options.gather_index_keys = gather_index_keys;
+        options.merge_rounded_scores = merge_rounded_scores;
         detached(py, || {
             let npu = (device != Device::Host).then(|| stream.npu(device, options)).transpose()?;
             let backend = match &npu {
@@ -105,6 +110,11 @@ impl Layer {
         record(py, "Cache", (tensors(&mut config.main_planes(), blocks)?, indexer))
     }
 
+    /// Sets aside the workspace and the operators' scratch for every step within the limits. Returns their bytes.
+    fn reserve(&self, py: Python<'_>) -> PyResult<usize> {
+        self.0.run(py, |state| state.layer.reserve())
+    }
+
     /// Picks the routes for the planner's step and uploads its lists. Call it outside graph capture.
     fn load(&self, py: Python<'_>, planner: &Planner) -> PyResult<()> {
         self.load_draft(py, 0, planner)
@@ -124,10 +134,11 @@ impl Layer {
 
     /// Runs all stages, and returns `out [T,H,Dc]` and `topk [T,1,K]`: the given tensors, or new ones.
     ///
-    /// Without the indexer's tensors the layer shares a selection: `topk` must be what the last layer with an
-    /// indexer gave, unchanged. With `host_writes_cache`, `kv_latent`, `k_rope` and `index_k` are not read.
+    /// Without the indexer's tensors the layer shares a selection: it reads `topk`. With
+    /// `host_writes_cache`, `kv_latent`, `k_rope` and `index_k` are not read. `q_scale` is as for `select`.
     #[pyo3(signature = (
-        q_nope, q_rope, kv_latent, k_rope, cache, *, index_q=None, index_k=None, index_weights=None, topk=None, out=None
+        q_nope, q_rope, kv_latent, k_rope, cache, *, index_q=None, index_k=None, index_weights=None, topk=None, out=None,
+        q_scale=None
     ))]
     #[allow(clippy::too_many_arguments)]
     fn forward<'py>(
@@ -142,42 +153,46 @@ impl Layer {
         index_weights: Option<Any<'_, 'py>>,
         topk: Option<Any<'_, 'py>>,
         out: Option<Any<'_, 'py>>,
+        q_scale: Option<Any<'_, 'py>>,
     ) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
         let (py, writes) = (q_nope.py(), !self.0.config.host_writes_cache);
-        let selects = index_q.or(index_k).or(index_weights).is_some();
+        let selects = index_q.or(index_k).or(index_weights).or(q_scale).is_some();
         require!(selects || topk.is_some(), "topk", "is needed without index_q, index_k and index_weights");
         require!(index_k.is_some() || !(selects && writes), "index_k", "is missing");
         let (q, cache) = (Queries::new(q_nope, q_rope)?, Planes::new(cache)?);
         let new =
             writes.then(|| Keys::new(required("kv_latent", kv_latent)?, k_rope, index_k)).transpose()?;
-        let index =
-            || index_queries(required("index_q", index_q)?, required("index_weights", index_weights)?);
+        let heads = self.0.config.shape.index_heads;
+        let index = || {
+            Indexer::new(
+                required("index_q", index_q)?,
+                required("index_weights", index_weights)?,
+                q_scale,
+                heads,
+            )
+        };
         let index = selects.then(index).transpose()?;
-        let (topk, out) = (self.0.topk(py, topk, &q.nope)?, self.0.out(py, out, &q.nope)?);
-
-        let mut read: Vec<_> = q.operands().chain(new.iter().flat_map(Keys::operands)).collect();
-        let mut written = Vec::new();
-        read.extend(index.iter().flatten());
-        if writes { &mut written } else { &mut read }.extend(cache.operands());
-        if selects { &mut written } else { &mut read }.push(&topk);
-        check_outputs(written.into_iter().chain([&out]), read)?;
+        let topk = self.0.topk(py, topk, &q.nope)?;
+        let out = self.0.out(py, out, &q.nope)?;
+        check_writable(cache.operands().filter(|_| writes).chain(selects.then_some(&topk)).chain([&out]))?;
 
         self.0.run(py, |state| {
-            let (q_nope, new) = (q.nope.view()?, new.as_ref().map(Keys::view).transpose()?);
-            // Where the host writes the caches, the layer ignores the keys, so any view can stand in.
-            let key = new.and_then(|new| new.index_key).unwrap_or(q_nope);
-            let indexer = match &index {
-                Some([q, weights]) => Some(IndexerInputs { q: q.view()?, key, weights: weights.view()? }),
-                None => None,
-            };
-            let (kv_latent, k_rope) = new.map_or((q_nope, None), |new| (new.kv_latent, new.k_rope));
-            let inputs = Inputs { q_nope, q_rope: optional_view(&q.rope)?, kv_latent, k_rope, indexer };
-            cache.lend(|cache| state.layer.forward(&inputs, cache, topk.view()?, out.view()?))
+            cache.lend(|cache| {
+                let q_rope = optional_view(&q.rope)?;
+                let mut arguments = Arguments::new(q.nope.view()?, q_rope, cache, topk.view()?, out.view()?);
+                if let Some(new) = &new {
+                    arguments = arguments.with_new_tokens(new.view()?);
+                }
+                if let Some(index) = &index {
+                    arguments = arguments.with_indexer(index.view()?);
+                }
+                state.layer.forward_with(&arguments)
+            })
         })?;
         Ok((out.object(py), topk.object(py)))
     }
 
-    /// Stage 1: shares the new tokens over the PCP group.
+    /// Stage 1: checks the new tokens, which travel in `write`.
     #[pyo3(signature = (kv_latent, k_rope, index_k=None))]
     fn exchange(
         &self,
@@ -189,7 +204,7 @@ impl Layer {
         self.0.run(kv_latent.py(), |state| state.layer.exchange(&new.view()?))
     }
 
-    /// Stage 2: writes the exchanged tokens that this rank stores. It takes the tensors that `exchange` took.
+    /// Stage 2: shares the new tokens over the PCP group, and writes those that this rank stores.
     #[pyo3(signature = (kv_latent, k_rope, index_k=None, *, cache))]
     fn write(
         &self,
@@ -199,36 +214,52 @@ impl Layer {
         cache: Any<'_, '_>,
     ) -> PyResult<()> {
         let (new, cache) = (Keys::new(kv_latent, k_rope, index_k)?, Planes::new(cache)?);
-        check_outputs(cache.operands(), new.operands())?;
+        check_writable(cache.operands())?;
         self.0.run(kv_latent.py(), |state| cache.lend(|cache| state.layer.write(&new.view()?, cache)))
     }
 
+    /// Starts gathering `cache.main`'s history, so that it travels while `select` runs. It is optional.
+    fn send_history(&self, cache: Any<'_, '_>) -> PyResult<()> {
+        let planes = Planes::new(cache)?;
+        self.0.run(cache.py(), |state| planes.lend(|cache| state.layer.send_history(cache)))
+    }
+
+    /// Starts moving the queries, likewise. The next attention must be given the same tensors, unchanged.
+    fn send_queries(&self, q_nope: Any<'_, '_>, q_rope: Option<Any<'_, '_>>) -> PyResult<()> {
+        let q = Queries::new(q_nope, q_rope)?;
+        self.0.run(q_nope.py(), |state| state.layer.send_queries(q.nope.view()?, optional_view(&q.rope)?))
+    }
+
     /// Stage 3: returns each token's selected positions, `[T,1,K]`. It reads only `cache.indexer`.
-    #[pyo3(signature = (index_q, index_weights, cache, *, topk=None))]
+    ///
+    /// With float16 `q_scale`, `[T,Hi]` or `[T*Hi]`, `index_q` is int8 already and may be `[T*Hi,Di]`.
+    #[pyo3(signature = (index_q, index_weights, cache, *, topk=None, q_scale=None))]
     fn select<'py>(
         &self,
         index_q: Any<'_, 'py>,
         index_weights: Any<'_, 'py>,
         cache: Any<'_, 'py>,
         topk: Option<Any<'_, 'py>>,
+        q_scale: Option<Any<'_, 'py>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = index_q.py();
-        let ([q, weights], cache) = (index_queries(index_q, index_weights)?, Planes::new(cache)?);
-        let topk = self.0.topk(py, topk, &q)?;
-        check_outputs([&topk], cache.operands().chain([&q, &weights]))?;
+        let index = Indexer::new(index_q, index_weights, q_scale, self.0.config.shape.index_heads)?;
+        let cache = Planes::new(cache)?;
+        let topk = self.0.topk(py, topk, &index.q)?;
+        check_writable([&topk])?;
         self.0.run(py, |state| {
-            cache.lend(|cache| state.layer.select(q.view()?, weights.view()?, cache, topk.view()?))
+            cache.lend(|cache| state.layer.select_with(&index.view()?, cache, topk.view()?))
         })?;
         Ok(topk.object(py))
     }
 
-    /// Stage 4: gives each shard its part of the selection. Layers that share a top-k need it once a step.
+    /// Stage 4: checks the selection. `attend` gives each shard its part of the one that it gets.
     fn remap(&self, py: Python<'_>, topk: Any<'_, '_>) -> PyResult<()> {
         let topk = arguments::topk(topk)?;
         self.0.run(py, |state| state.layer.remap(topk.view()?))
     }
 
-    /// Stage 5: returns `out [T,H,Dc]`, which `merge` completes. It reads only `cache.main`.
+    /// Stage 5: returns `out [T,H,Dc]`. It reads only `cache.main`.
     #[pyo3(signature = (q_nope, q_rope, cache, topk, *, out=None))]
     fn attend<'py>(
         &self,
@@ -241,14 +272,14 @@ impl Layer {
         self.0.attend(Queries::new(q_nope, q_rope)?, [cache, topk], out, layer::Layer::attend)
     }
 
-    /// Stage 6: combines the shards' partial results into `out`.
+    /// Stage 6: checks `out`, into which `attend` has merged the shards' results.
     fn merge(&self, py: Python<'_>, out: Any<'_, '_>) -> PyResult<()> {
         let out = arguments::out(out)?;
-        check_outputs([&out], [])?;
+        check_writable([&out])?;
         self.0.run(py, |state| state.layer.merge(out.view()?))
     }
 
-    /// `remap`, `attend` and `merge` in one call. `reuse_remap` says that `topk` is the last call's, unchanged.
+    /// `remap`, `attend` and `merge` in one call. `topk` is always read afresh, so `reuse_remap` has no effect.
     #[pyo3(signature = (q_nope, q_rope, cache, topk, *, out=None, reuse_remap=false))]
     fn attention<'py>(
         &self,
@@ -286,6 +317,12 @@ impl Layer {
     #[getter]
     fn backend(&self) -> PyResult<String> {
         Ok(self.0.lock()?.layer.backend().describe())
+    }
+
+    /// The workspace that it holds now, in bytes.
+    #[getter]
+    fn workspace_bytes(&self) -> PyResult<usize> {
+        Ok(self.0.lock()?.layer.workspace_bytes())
     }
 
     /// What its communicator has carried so far.

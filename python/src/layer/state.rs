@@ -13,7 +13,7 @@ use pyo3::types::PySlice;
 use super::arguments::{self, Any, Planes, Queries};
 use crate::device::Stream;
 use crate::error::{detached, invalid, require};
-use crate::tensor::{Operand, check_outputs, optional_view};
+use crate::tensor::{Operand, check_writable, optional_view};
 
 pub(super) struct Shared {
     pub config: LayerConfig,
@@ -81,7 +81,7 @@ impl Shared {
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = cache.py();
         let (cache, topk, out) = (Planes::new(cache)?, arguments::topk(topk)?, self.out(py, out, &q.nope)?);
-        check_outputs([&out], q.operands().chain(cache.operands()).chain([&topk]))?;
+        check_writable([&out])?;
         self.run(py, |state| {
             let (q_nope, q_rope) = (q.nope.view()?, optional_view(&q.rope)?);
             cache.lend(|cache| stages(&mut state.layer, q_nope, q_rope, cache, topk.view()?, out.view()?))

@@ -6,7 +6,7 @@ mod overlap;
 use ascend_sfa::memory::{DType, Device, View};
 use ascend_sfa::{Error, Result};
 pub(crate) use library::Library;
-pub(crate) use overlap::check_outputs;
+pub(crate) use overlap::{check_outputs, check_writable};
 use pyo3::prelude::*;
 
 use crate::convert::type_name;
@@ -108,12 +108,22 @@ impl Operand {
         self
     }
 
+    /// Cuts axis 0 into rows of `heads`, if it has one axis fewer than `axes`. vllm-ascend flattens those two.
+    pub fn with_heads(mut self, heads: usize, axes: usize) -> Self {
+        let Layout { shape, strides, .. } = &mut self.layout;
+        if shape.len() + 1 == axes && shape[0].is_multiple_of(heads) {
+            shape.splice(..1, [shape[0] / heads, heads]);
+            strides.insert(0, strides[0].saturating_mul(heads));
+        }
+        self
+    }
+
     pub fn view(&self) -> Result<View<'_>> {
         let Layout { address, device, dtype, ref shape, ref strides, .. } = self.layout;
         let address = std::ptr::with_exposed_provenance_mut(address);
         // SAFETY: the library vouches for the range, and `owner` keeps it alive. A device's allocator reuses memory
         // in stream order. As with any in-place operator, the caller keeps other threads off the tensor, and
-        // `check_outputs` has refused a read-only one wherever it would be written.
+        // `check_writable` has refused a read-only one wherever it would be written.
         unsafe { View::from_raw(address, device, dtype, shape, strides) }.map_err(|error| match error {
             Error::Invalid { field, reason } => {
                 Error::invalid(self.name, format_args!("its {field} {reason}"))
@@ -128,20 +138,13 @@ pub(crate) fn optional_view(operand: &Option<Operand>) -> Result<Option<View<'_>
 }
 
 impl Layout {
-    /// The bytes from the first element to the end of the last, over the axes whose stride in bytes is `kept`.
-    fn reach(&self, kept: impl Fn(usize) -> bool) -> usize {
-        let size = self.dtype.size();
-        let reaches = self.axes().filter(|&(stride, _)| kept(stride)).map(|(s, n)| s.saturating_mul(n - 1));
-        if self.shape.contains(&0) { 0 } else { reaches.fold(size, usize::saturating_add) }
-    }
-
+    /// The bytes from the first element to the end of the last.
     fn extent(&self) -> usize {
-        self.reach(|_| true)
-    }
-
-    /// The stride in bytes and the size of each axis that has several elements.
-    fn axes(&self) -> impl Iterator<Item = (usize, usize)> {
-        let axes = self.strides.iter().zip(&self.shape).filter(|&(_, &n)| n > 1);
-        axes.map(|(stride, &n)| (stride.saturating_mul(self.dtype.size()), n))
+        if self.shape.contains(&0) {
+            return 0;
+        }
+        let reaches =
+            self.strides.iter().zip(&self.shape).map(|(stride, len)| stride.saturating_mul(len - 1));
+        reaches.fold(1, usize::saturating_add).saturating_mul(self.dtype.size())
     }
 }
