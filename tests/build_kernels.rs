@@ -54,6 +54,10 @@ fn compiles_every_source_into_the_users_cache() {
     for argument in ["-xcce", "--cce-aicore-arch=dav-c220-vec", "-DMEMORY_BASE", "-lruntime", &libraries] {
         assert!(built.lines().any(|line| line == argument), "{argument} was not passed");
     }
+    for folder in ["include", "pkg_inc", "pkg_inc/profiling", "pkg_inc/runtime", "pkg_inc/runtime/runtime"] {
+        let path = host.path("cann").join(folder);
+        assert!(built.contains(&format!("-I\n{}\n", path.display())), "{folder} is not searched");
+    }
     for source in fs::read_dir(Path::new(ROOT).join("kernels")).unwrap() {
         let path = source.unwrap().path();
         assert!(built.contains(&fs::read_to_string(&path).unwrap()), "{path:?} is not embedded");

@@ -12,6 +12,10 @@ const DEFAULT_HOMES: [&str; 2] = ["/usr/local/Ascend/cann", "/usr/local/Ascend/a
 /// CANN has moved the compiler between releases.
 const COMPILER_FOLDERS: [&str; 4] =
     ["bin", "tools/bisheng_compiler/bin", "tools/ccec_compiler/bin", "compiler/ccec_compiler/bin"];
+/// PTO's own builds pass `pkg_inc` too, where CANN keeps the runtime's and the profiler's headers since 8.5.
+/// A folder that a release lacks does no harm.
+const INCLUDE_FOLDERS: [&str; 5] =
+    ["include", "pkg_inc", "pkg_inc/profiling", "pkg_inc/runtime", "pkg_inc/runtime/runtime"];
 /// The vector cores of Atlas A2 and A3.
 const ARCHITECTURE: &str = "dav-c220-vec";
 
@@ -39,7 +43,8 @@ impl Toolchain {
         let home = std::path::absolute(home).map_err(|error| format!("{}: {error}", home.display()))?;
         let mut compilers = COMPILER_FOLDERS.iter().map(|folder| home.join(folder).join("bisheng"));
         let compiler = compilers.find(|path| path.is_file()).ok_or_else(|| {
-            let (home, folders) = (home.display(), COMPILER_FOLDERS.join(", "));
+            let home = home.display();
+            let folders = COMPILER_FOLDERS.join(", ");
             format!("{home} has no bisheng in {folders}; set {HOME_VARIABLE} to a full CANN toolkit")
         })?;
         let pto = named_by(PTO_VARIABLE).unwrap_or_else(|| home.join("include"));
@@ -80,7 +85,9 @@ impl Toolchain {
             .inherit_rustflags(false)
             .cargo_metadata(false)
             .cargo_warnings(false)
-            .includes([&self.pto, &self.home.join("include"), &sources.join("csrc")])
+            .include(&self.pto)
+            .includes(INCLUDE_FOLDERS.map(|folder| self.home.join(folder)))
+            .include(sources.join("csrc"))
             .define("MEMORY_BASE", None)
             .define("SFA_TARGET", format!("\"{ARCHITECTURE}\"").as_str())
             .try_get_compiler()
