@@ -106,19 +106,28 @@ impl Kernels {
     }
 
     pub fn list_visible(&self, job: &Job<'_>, indices: Tensor, counts: Tensor) -> Result<()> {
-        let ([tokens, topk], [indices_stride], []) = (sizes(&indices), strides(&indices), strides(&counts));
-        let (indices, counts) = (pointer(indices), pointer(counts));
-        self.list_visible.run(job, sys::SfaListVisible { indices, counts, tokens, topk, indices_stride })
+        let [tokens, topk] = sizes(&indices);
+        let [indices_stride] = strides(&indices);
+        let [] = strides(&counts);
+        let arguments = sys::SfaListVisible {
+            indices: pointer(indices),
+            counts: pointer(counts),
+            tokens,
+            topk,
+            indices_stride,
+        };
+        self.list_visible.run(job, arguments)
     }
 
     /// `shard` is its index, the number of shards and the interleave.
     pub fn remap(&self, job: &Job<'_>, local: Tensor, positions: Tensor, shard: [i32; 3]) -> Result<()> {
-        let ([tokens, topk], [shard, shards, interleave]) = (sizes(&local), shard.map(i64::from));
-        let ([local_stride], [positions_stride]) = (strides(&local), strides(&positions));
-        let (local, positions) = (pointer(local), pointer(positions));
+        let [tokens, topk] = sizes(&local);
+        let [shard, shards, interleave] = shard.map(i64::from);
+        let [local_stride] = strides(&local);
+        let [positions_stride] = strides(&positions);
         let arguments = sys::SfaRemap {
-            local,
-            positions,
+            local: pointer(local),
+            positions: pointer(positions),
             tokens,
             topk,
             local_stride,
@@ -168,8 +177,8 @@ impl Kernels {
         (parts, part_lse): (Tensor, Tensor),
     ) -> Result<()> {
         let [shards, tokens, heads, width] = sizes(&parts);
-        let ([out_token_stride, out_head_stride], [lse_token_stride]) =
-            (strides(&out), lse.as_ref().map_or([0], strides));
+        let [out_token_stride, out_head_stride] = strides(&out);
+        let [lse_token_stride] = lse.as_ref().map_or([0], strides);
         let [parts_shard_stride, parts_token_stride, parts_head_stride] = strides(&parts);
         let [part_lse_shard_stride, part_lse_token_stride] = strides(&part_lse);
         let arguments = sys::SfaMergePartials {
@@ -201,7 +210,8 @@ impl Kernels {
         (candidates, scores): (Tensor, Tensor),
         interleave: i32,
     ) -> Result<()> {
-        let ([shards, tokens, topk], [indices_stride]) = (sizes(&candidates), strides(&indices));
+        let [shards, tokens, topk] = sizes(&candidates);
+        let [indices_stride] = strides(&indices);
         let [candidates_shard_stride, candidates_token_stride] = strides(&candidates);
         let [scores_shard_stride, scores_token_stride] = strides(&scores);
         let arguments = sys::SfaMergeCandidates {
