@@ -56,6 +56,7 @@ typedef struct SfaRemap {
  * g * heads + h; further source heads are padding and are not read. Values are copied bit for bit.
  *
  * lse = max + ln(sum), or -inf where sum is 0 or max is at most -1e38, the vendor's two forms of an empty row.
+ * But if either is NaN or +inf, lse is NaN, so that no merge takes the row for empty.
  * Tokens from *live_tokens on, which the vendor leaves unwritten, are not read: they get 0 and -inf. */
 typedef struct SfaPackPartials {
     void *out;                  /* 16-bit [tokens,groups,heads,width] */
@@ -72,7 +73,8 @@ typedef struct SfaPackPartials {
 /* out = sum over s of softmax(part_lse)[s] * parts[s], summed in f32 and rounded once.
  *
  * A part whose part_lse is at most -1e38, or +inf, is empty: its values are ignored, NaN or not. If all are
- * empty, out is 0 and lse is -inf. A NaN in part_lse makes that head's results NaN. */
+ * empty, out is 0 and lse is -inf. A NaN in part_lse is not empty: it makes that head's out and lse NaN. A NaN
+ * among the values of a part that is not empty reaches out, however small the part's weight. */
 typedef struct SfaMergePartials {
     void *out;             /* dtype [tokens,heads,width] */
     float *lse;            /* [tokens,heads], or null */

@@ -4,9 +4,11 @@
 #include "port.h"
 
 #ifdef SFA_VECTOR_CODE
-#include "candidates.h"
-#include "indices.h"
-#include "partials.h"
+#include "list_visible.h"
+#include "merge_candidates.h"
+#include "merge_partials.h"
+#include "pack_partials.h"
+#include "remap.h"
 #endif
 
 SFA_KERNEL(sfa_list_visible, SfaListVisible, sfa::list_visible)

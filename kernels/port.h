@@ -49,7 +49,28 @@
 #define SFA_GET(tile, index) (tile).GetValue(index)
 #define SFA_SET(tile, index, value) (tile).SetValue(index, value)
 
+// Packs the 32-bit entries of `from` whose bit in `mask` is set to the front of `to`, in order. PTO has this
+// instruction only inside a TGATHER that rebuilds an index ramp on the scalar unit with each call.
+#define SFA_COMPACT(to, from, mask)                                                     \
+    do {                                                                                \
+        set_mask_count();                                                               \
+        set_vector_mask(0, (from).GetValidCol());                                       \
+        vreducev2((__ubuf__ uint32_t *)(to).data(), (__ubuf__ uint32_t *)(from).data(), \
+                  (__ubuf__ uint32_t *)(mask).data(), 1, 1, 0, 8, 0);                   \
+        set_mask_norm();                                                                \
+        set_vector_mask(-1, -1);                                                        \
+    } while (0)
+// How many entries the last SFA_COMPACT kept. The scalar unit must have waited for it.
+#define SFA_COMPACTED() int(get_rsvd_cnt())
+
 #endif
+
+// A vector instruction that must finish before the next one starts.
+#define SFA_STEP(instruction) \
+    do {                      \
+        instruction;          \
+        SFA_VECTOR_BARRIER(); \
+    } while (0)
 
 #ifdef SFA_VECTOR_CODE
 // An earlier kernel may have left the vector mask in any state.

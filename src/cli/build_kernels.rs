@@ -14,11 +14,16 @@ macro_rules! embed {
 
 const SOURCES: &[(&str, &str)] = &embed!(
     "csrc/sfa_kernels.h",
-    "kernels/candidates.h",
-    "kernels/indices.h",
+    "kernels/blocks.h",
+    "kernels/index_rows.h",
     "kernels/launchers.cpp",
-    "kernels/partials.h",
+    "kernels/list_visible.h",
+    "kernels/merge_candidates.h",
+    "kernels/merge_partials.h",
+    "kernels/pack_partials.h",
     "kernels/port.h",
+    "kernels/remap.h",
+    "kernels/selection.h",
     "kernels/tiles.h"
 );
 

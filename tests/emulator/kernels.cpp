@@ -96,9 +96,11 @@ void compute(const SfaPackPartials &a) {
             if (live) std::copy_n(static_cast<const uint16_t *>(a.source) + from * a.width, a.width, out);
             else std::fill_n(out, a.width, 0);
             if (!a.lse) continue;
-            bool empty = !live || a.softmax_sum[from] == 0 || a.softmax_max[from] <= -1e38f;
-            a.lse[t * a.lse_token_stride + g * a.lse_group_stride + h] =
-                empty ? -INFINITY : a.softmax_max[from] + std::log(a.softmax_sum[from]);
+            float max = live ? a.softmax_max[from] : 0;
+            float sum = live ? a.softmax_sum[from] : 0;
+            float &lse = a.lse[t * a.lse_token_stride + g * a.lse_group_stride + h];
+            if (!(max < INFINITY && sum < INFINITY)) lse = NAN;
+            else lse = sum == 0 || max <= -1e38f ? -INFINITY : max + std::log(sum);
         }
 }
 

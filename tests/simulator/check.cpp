@@ -1,78 +1,19 @@
 // Runs the launchers on seeded random cases and compares them with the formulas of csrc/sfa_kernels.h in
 // float64. Exit status: 0 all agree, 1 a wrong result, 2 the pipe checker found a race.
+//
+// It prints a digest of the outputs that two builds must share bit for bit. `check released` leaves out the
+// cases that the released kernels got wrong.
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
-#include <limits>
 #include <numeric>
-#include <random>
 #include <stdfloat>
-#include <vector>
+#include <string_view>
 
+#include "cases.h"
 #include "sfa_kernels.h"
 
 namespace {
-
-constexpr float kInf = std::numeric_limits<float>::infinity(), kNan = std::numeric_limits<float>::quiet_NaN();
-
-std::mt19937 generator;
-int current_seed;
-
-#define EXPECT(condition) \
-    if (!(condition))     \
-    std::fprintf(stderr, "seed %d, line %d: %s\n", current_seed, __LINE__, #condition), std::exit(1)
-
-int64_t between(int64_t least, int64_t most) { return std::uniform_int_distribution(least, most)(generator); }
-float uniform(float least, float most) { return std::uniform_real_distribution(least, most)(generator); }
-template <class T> T one_of(std::initializer_list<T> values)
-{
-    return values.begin()[between(0, values.size() - 1)];
-}
-
-// A strided array with random gaps. Everything starts as the byte 0xFF, which is NaN in each float type, so
-// that stray reads show; outputs start as 0xA5, so that stray and missing writes do.
-template <class T> struct Array {
-    std::vector<int64_t> strides;
-    std::vector<T> storage;
-    std::vector<bool> visited;
-    int64_t start = between(1, 9);
-
-    Array(std::vector<int64_t> shape, int fill = 0xFF, bool dense = false) : strides(shape.size())
-    {
-        int64_t extent = 1;
-        for (size_t axis = shape.size(); axis-- > 0;) {
-            strides[axis] = extent;
-            extent = extent * shape[axis] + (dense ? 0 : one_of({0, 0, 1, 19}));
-        }
-        storage.resize(start + extent + 32);
-        visited.resize(storage.size());
-        std::memset(static_cast<void *>(storage.data()), fill, storage.size() * sizeof(T));
-    }
-
-    T *data() { return &storage[start]; }
-
-    T &operator()(auto... index)
-    {
-        int64_t offset = start, axis = 0;
-        ((offset += index * strides[axis++]), ...);
-        visited[offset] = true;
-        return storage[offset];
-    }
-
-    bool gaps_are_intact() const
-    {
-        const std::vector<unsigned char> untouched(sizeof(T), 0xA5);
-        for (size_t i = 0; i < storage.size(); ++i) {
-            if (!visited[i] && std::memcmp(&storage[i], untouched.data(), sizeof(T))) return false;
-        }
-        return true;
-    }
-};
-
-template <class T> Array<T> output(std::vector<int64_t> shape) { return Array<T>(shape, 0xA5); }
 
 template <class Args> void run(int32_t (*launcher)(void *, uint32_t, const Args *), Args args)
 {
@@ -94,8 +35,32 @@ template <class Args> void run(int32_t (*launcher)(void *, uint32_t, const Args 
     EXPECT(launcher(nullptr, 1, &blank) == SFA_KERNELS_REFUSED);
 }
 
-int64_t any_topk() { return one_of({1, 2, 7, 33, 64, 300, 2048, SFA_KERNELS_MAX_TOPK}); }
-int64_t any_width() { return one_of({1, 16, 37, 512, SFA_KERNELS_MAX_WIDTH}); }
+size_t digest;
+
+template <class T> void add_to_digest(const Array<T> &array)
+{
+    const std::string_view bytes(reinterpret_cast<const char *>(array.storage.data()),
+                                 array.storage.size() * sizeof(T));
+    digest = digest * 31 + std::hash<std::string_view>()(bytes);
+}
+
+int64_t any_topk()
+{
+    return one_of<int64_t>(
+        {1, 2, 7, 33, 64, 300, 2048, 2049, between(1, SFA_KERNELS_MAX_TOPK), SFA_KERNELS_MAX_TOPK});
+}
+
+int64_t any_width() { return one_of<int64_t>({1, 16, 37, 512, between(1, 1024), SFA_KERNELS_MAX_WIDTH}); }
+
+int64_t any_count()
+{
+    return one_of<int64_t>({1, 2, 3, 128, between(1, 100), between(1, 5000),
+                            between(1, SFA_KERNELS_MAX_COUNT), SFA_KERNELS_MAX_COUNT - 1,
+                            SFA_KERNELS_MAX_COUNT});
+}
+
+// From 0 to `most`, and often at an end, where an inexact division would show.
+int64_t up_to(int64_t most) { return one_of<int64_t>({0, most, between(0, most), between(0, most)}); }
 
 bool is_close(double actual, double expected, double tolerance)
 {
@@ -115,20 +80,32 @@ void expect_row(Array<int32_t> &rows, int64_t token, std::vector<int32_t> expect
     for (int64_t i = 0; i < topk; ++i) EXPECT(rows(token, i) == expected[i]);
 }
 
-// The positions that a shard holds, in order, found by dealing positions out: no index arithmetic.
-std::vector<std::vector<int32_t>> deal(int64_t shards, int64_t interleave, int64_t rounds)
-{
-    std::vector<std::vector<int32_t>> held(shards);
-    for (int32_t position = 0; rounds-- > 0;) {
-        for (auto &shard : held)
-            std::generate_n(std::back_inserter(shard), interleave, [&] { return position++; });
+// Builds positions from their round, shard and offset, so that no expected value needs a division.
+struct Dealer {
+    int64_t shards, interleave;
+    // No position exceeds this.
+    int64_t limit = one_of<int64_t>({1 << 16, 1 << 25, INT32_MAX, INT32_MAX});
+
+    struct Position {
+        int32_t global, local;
+    };
+
+    bool reaches(int64_t shard) const { return shard * interleave <= limit; }
+    int64_t any_shard() const { return up_to(std::min(shards - 1, limit / interleave)); }
+
+    Position any_on(int64_t shard) const
+    {
+        const int64_t round = up_to((limit - shard * interleave) / (shards * interleave));
+        const int64_t start = (round * shards + shard) * interleave;
+        const int64_t offset = up_to(std::min(interleave - 1, limit - start));
+        return {int32_t(start + offset), int32_t(round * interleave + offset)};
     }
-    return held;
-}
+};
 
 void check_list_visible()
 {
-    const int64_t tokens = between(1, 9), topk = any_topk();
+    const int64_t topk = any_topk();
+    const int64_t tokens = between(1, topk > 64 ? 9 : 900);
     auto indices = output<int32_t>({tokens, topk});
     Array<int32_t> counts({tokens});
     for (int64_t t = 0; t < tokens; ++t)
@@ -138,30 +115,37 @@ void check_list_visible()
         for (int64_t i = 0; i < topk; ++i) EXPECT(indices(t, i) == (i < counts(t) ? i : -1));
     }
     EXPECT(indices.gaps_are_intact());
+    add_to_digest(indices);
 }
 
 void check_remap()
 {
-    const int64_t tokens = between(1, 7), topk = any_topk(), shards = between(1, 6),
-                  shard = between(0, shards - 1);
-    const int64_t interleave = one_of({1, 3, 128}), rounds = 40;
-    const auto held = deal(shards, interleave, rounds)[shard];
+    const int64_t tokens = between(1, 7);
+    const int64_t topk = any_topk();
+    const Dealer dealer{any_count(), any_count()};
+    const int64_t shard = between(0, 9) ? dealer.any_shard() : dealer.shards - 1;
     auto local = output<int32_t>({tokens, topk});
     Array<int32_t> positions({tokens, topk});
     std::vector<std::vector<int32_t>> expected(tokens);
     for (int64_t t = 0; t < tokens; ++t) {
-        const int holes = one_of({0, 3, 10});
+        const int holes = one_of({0, 0, 3, 10});
+        const int owned = dealer.reaches(shard) ? one_of({0, 3, 10}) : 0;
         for (int64_t i = 0; i < topk; ++i) {
-            const int32_t x =
-                between(0, 9) < holes ? one_of({-1, INT32_MIN}) : between(0, shards * held.size() - 1);
-            const auto [first, last] = std::ranges::equal_range(held, positions(t, i) = x);
-            if (first != last) expected[t].push_back(first - held.begin());
+            if (between(0, 9) < holes) {
+                positions(t, i) = one_of<int64_t>({-1, INT32_MIN, between(INT32_MIN, -1)});
+                continue;
+            }
+            const int64_t owner = between(0, 9) < owned ? shard : dealer.any_shard();
+            const auto position = dealer.any_on(owner);
+            positions(t, i) = position.global;
+            if (owner == shard) expected[t].push_back(position.local);
         }
     }
     run(sfa_launch_remap, {local.data(), positions.data(), tokens, topk, local.strides[0],
-                           positions.strides[0], shard, shards, interleave});
+                           positions.strides[0], shard, dealer.shards, dealer.interleave});
     for (int64_t t = 0; t < tokens; ++t) expect_row(local, t, expected[t], topk);
     EXPECT(local.gaps_are_intact());
+    add_to_digest(local);
 }
 
 float any_score(int style)
@@ -170,53 +154,105 @@ float any_score(int style)
     if (style == 1) return std::bit_cast<float>(uint32_t(0x3f800000 + between(0, 600)));
     if (style == 2) return one_of({0.0f, -0.0f});
     if (style == 3) return one_of({kNan, -kNan, -kInf});
+    if (style == 4) return std::bit_cast<float>(uint32_t(generator()));
+    if (style == 5)
+        return one_of({kInf, std::numeric_limits<float>::max(), std::numeric_limits<float>::lowest()});
     return one_of({0.0f, -0.0f, kNan, -kInf, kInf, 1.0f, -1.0f, 1e-42f, -1e-42f});
+}
+
+// The winners among (negated score, position) pairs, in their order. Of equals, the first wins.
+std::vector<int32_t> winners(const std::vector<std::pair<float, int32_t>> &candidates, size_t topk)
+{
+    std::vector<size_t> order(candidates.size());
+    std::ranges::iota(order, 0);
+    std::ranges::stable_sort(order, {}, [&](size_t i) { return candidates[i]; });
+    order.resize(std::min(order.size(), topk));
+    std::ranges::sort(order);
+    std::vector<int32_t> positions;
+    for (const size_t i : order) positions.push_back(candidates[i].second);
+    return positions;
 }
 
 void check_merge_candidates()
 {
-    const int64_t tokens = between(1, 4), topk = any_topk(),
-                  shards = topk > 64 ? between(1, 4) : one_of({1, 2, 3, 70});
-    const int64_t interleave = one_of({1, 3, 128});
-    const auto held = deal(shards, interleave, 2 * topk / interleave + 1);
+    const int64_t tokens = between(1, 3);
+    const int64_t topk = any_topk();
+    // Often more candidates than UB holds, and with many short rows, more padding too.
+    const int64_t shards = one_of<int64_t>({1, 2, 3, between(1, std::min<int64_t>(3000, 40000 / topk))});
+    const Dealer dealer{shards, any_count()};
     auto indices = output<int32_t>({tokens, topk});
     Array<int32_t> candidates({shards, tokens, topk});
     Array<float> scores({shards, tokens, topk});
     std::vector<std::vector<int32_t>> expected(tokens);
     for (int64_t t = 0; t < tokens; ++t) {
-        const int style = between(0, 4), holes = one_of({0, 0, 3, 9, 10});
-        std::vector<std::pair<double, int32_t>> ranked;
+        const int style = between(0, 6);
+        const int holes = one_of({0, 0, 0, 3, 9, 10});
+        // With scores that rise from shard to shard, nothing can be dropped early.
+        const float rise = one_of({0, 0, 100});
+        std::vector<std::pair<float, int32_t>> present;
         for (int64_t s = 0; s < shards; ++s) {
-            std::vector<int32_t> locals(held[s].size());
-            std::ranges::iota(locals, 0);
-            std::ranges::shuffle(locals, generator);
             for (int64_t i = 0; i < topk; ++i) {
-                const float score = scores(s, t, i) = any_score(style);
-                if (between(0, 9) < holes) continue;
-                ranked.emplace_back(std::isnan(score) ? kInf : -score,
-                                    held[s][candidates(s, t, i) = locals[i]]);
-                expected[t].push_back(ranked.back().second);
+                const float score = rise ? any_score(style) + rise * s : any_score(style);
+                scores(s, t, i) = score;
+                if (between(0, 9) < holes || !dealer.reaches(s)) {
+                    candidates(s, t, i) = one_of({-1, -1, -7, INT32_MIN});
+                    continue;
+                }
+                const auto position = dealer.any_on(s);
+                candidates(s, t, i) = position.local;
+                present.emplace_back(std::isnan(score) ? kInf : -score, position.global);
             }
         }
-        std::ranges::sort(ranked);
-        std::vector<bool> loses(shards * held[0].size());
-        for (size_t i = topk; i < ranked.size(); ++i) loses[ranked[i].second] = true;
-        std::erase_if(expected[t], [&](int32_t position) { return loses[position]; });
+        expected[t] = winners(present, topk);
     }
-    run(sfa_launch_merge_candidates, {indices.data(), candidates.data(), scores.data(), shards, tokens, topk,
-                                      interleave, indices.strides[0], candidates.strides[0],
-                                      candidates.strides[1], scores.strides[0], scores.strides[1]});
+    const SfaMergeCandidates args{indices.data(),
+                                  candidates.data(),
+                                  scores.data(),
+                                  shards,
+                                  tokens,
+                                  topk,
+                                  dealer.interleave,
+                                  indices.strides[0],
+                                  candidates.strides[0],
+                                  candidates.strides[1],
+                                  scores.strides[0],
+                                  scores.strides[1]};
+    run(sfa_launch_merge_candidates, args);
     for (int64_t t = 0; t < tokens; ++t) expect_row(indices, t, expected[t], topk);
     EXPECT(indices.gaps_are_intact());
+    add_to_digest(indices);
+
+    // Positions past int32 have no right answer, but the kernel must end and keep within its rows.
+    if (between(0, 3) > 0) return;
+    std::ranges::generate(candidates.storage, std::ref(generator));
+    run(sfa_launch_merge_candidates, args);
+    EXPECT(indices.gaps_are_intact());
+}
+
+// One candidate a shard: all of them win, but with their padding they are more than UB holds.
+void check_merge_of_sparse_shards()
+{
+    constexpr int64_t kShards = 1700, kTopk = 2048;
+    std::vector<int32_t> shared_row(kTopk, -1);
+    shared_row[7] = 1;
+    const std::vector<float> scores(kTopk, 0.5f);
+    auto indices = output<int32_t>({1, kTopk});
+    run(sfa_launch_merge_candidates,
+        {indices.data(), shared_row.data(), scores.data(), kShards, 1, kTopk, 1, kTopk, 0, 0, 0, 0});
+    std::vector<int32_t> second_round(kShards);
+    std::ranges::iota(second_round, kShards);
+    expect_row(indices, 0, second_round, kTopk);
 }
 
 void check_pack_partials()
 {
-    const int64_t tokens = between(1, 4), groups = between(1, 3), heads = one_of({1, 3, 8, 21}),
-                  width = any_width();
+    const int64_t groups = between(1, 3);
+    const int64_t heads = one_of({1, 3, 8, 21, 32});
+    const int64_t width = any_width();
+    const int64_t tokens = between(1, heads * width > 2000 ? 5 : 19);
     const int64_t source_heads = groups * heads + one_of({0, 5});
     const bool has_lse = between(0, 2), has_live = between(0, 1);
-    const int32_t live = has_live ? between(0, tokens + 1) : tokens;
+    const int32_t live = has_live ? between(-1, tokens + 1) : tokens;
     auto out = output<uint16_t>({tokens, groups, heads, width});
     auto lse = output<float>({tokens, groups, heads});
     Array<uint16_t> source({tokens, source_heads, width}, 0xFF, true);
@@ -226,8 +262,8 @@ void check_pack_partials()
             for (int64_t d = 0; d < width; ++d) source(t, n, d) = generator();
             using Pair = std::pair<float, float>;
             const Pair filled{uniform(-200, 200), uniform(1, 2048)};
-            std::tie(max(t, n), sum(t, n)) =
-                one_of<Pair>({filled, filled, {0, 0}, {-2e38f, 17}, {0, 1}, {kNan, kNan}});
+            std::tie(max(t, n), sum(t, n)) = one_of<Pair>(
+                {filled, filled, {0, 0}, {-2e38f, 17}, {-1e38f, 9}, {-kInf, 0}, {0, 1}, {kNan, kNan}});
         }
     }
     run(sfa_launch_pack_partials,
@@ -239,17 +275,43 @@ void check_pack_partials()
             for (int64_t d = 0; d < width; ++d)
                 EXPECT(out(t, n / heads, n % heads, d) == (t < live ? source(t, n, d) : 0));
             const double expected =
-                t >= live || max(t, n) == -2e38f ? -kInf : max(t, n) + std::log(double(sum(t, n)));
+                t >= live || max(t, n) <= -1e38f ? -kInf : max(t, n) + std::log(double(sum(t, n)));
             if (has_lse) EXPECT(is_close_lse(lse(t, n / heads, n % heads), expected));
         }
     }
     EXPECT(out.gaps_are_intact() && lse.gaps_are_intact());
+    add_to_digest(out);
+    add_to_digest(lse);
+}
+
+// Shard 0 is healthy or empty, and the softmax of shard 1 has failed. That must survive the pack and merge.
+void check_failed_softmax_shows()
+{
+    using Statistics = std::pair<float, float>;
+    const Statistics failures[] = {{kNan, kNan}, {kNan, 0}, {-2e38f, kNan}, {-kInf, kNan},
+                                   {kInf, kNan}, {kInf, 1}, {kInf, 0},      {3, kInf}};
+    for (const Statistics &failed : failures) {
+        for (const Statistics &other : {Statistics{5, 2}, Statistics{0, 0}, Statistics{-2e38f, 17}}) {
+            const float max[] = {other.first, failed.first};
+            const float sum[] = {other.second, failed.second};
+            const std::bfloat16_t source[2] = {};
+            std::bfloat16_t parts[2], out;
+            float part_lse[2], lse;
+            run(sfa_launch_pack_partials,
+                {parts, part_lse, source, max, sum, nullptr, 1, 2, 1, 1, 2, 2, 1, 1, 2, 1});
+            run(sfa_launch_merge_partials,
+                {&out, &lse, parts, part_lse, SFA_KERNELS_BF16, 2, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1});
+            EXPECT(std::isnan(float(out)) && std::isnan(lse));
+        }
+    }
 }
 
 template <class T> void check_merge_partials(int64_t dtype)
 {
-    const int64_t tokens = between(1, 3), heads = one_of({1, 3, 8, 21}), width = any_width();
-    const int64_t shards = width > 64 ? between(1, 4) : one_of({1, 2, 6, 130});
+    const int64_t heads = one_of({1, 3, 8, 21});
+    const int64_t width = any_width();
+    const int64_t shards = width > 64 ? between(1, 5) : one_of({1, 2, 6, 32, 33, 130});
+    const int64_t tokens = between(1, shards * heads * width > 5000 ? 3 : 14);
     const bool has_lse = between(0, 1);
     auto out = output<T>({tokens, heads, width});
     auto lse = output<float>({tokens, heads});
@@ -257,16 +319,21 @@ template <class T> void check_merge_partials(int64_t dtype)
     Array<float> part_lse({shards, tokens, heads});
     // All heads may share their values; such a stride cannot move as a block.
     if (between(0, 5) == 0) parts.strides[2] = 0;
+    // Whole blocks of a part, or of all parts, may be empty.
+    const int64_t filled_shards = one_of<int64_t>({shards, shards, between(0, shards)});
+    const int64_t empty_tokens = one_of<int64_t>({0, 0, between(0, tokens)});
     for (int64_t row = 0; row < tokens * heads; ++row) {
         const int64_t t = row / heads, h = row % heads;
         const int empties = one_of({0, 0, 5, 10});
         const float centre = one_of({0, 200, -200}), spread = one_of({3, 120});
         for (int64_t s = 0; s < shards; ++s) {
-            const bool empty = between(0, 9) < empties;
+            const bool empty = between(0, 9) < empties || s >= filled_shards || t < empty_tokens;
             part_lse(s, t, h) =
                 empty ? one_of({-kInf, kInf, -2e38f, -1e38f}) : centre + uniform(-spread, spread);
             if (!empty && between(0, 300) == 0) part_lse(s, t, h) = kNan;
             for (int64_t d = 0; d < width && !empty; ++d) parts(s, t, h, d) = T(uniform(-4, 4));
+            // A weight may be too small for f32, and must still pass this on.
+            if (!empty && between(0, 30) == 0) parts(s, t, h, between(0, width - 1)) = T(kNan);
         }
     }
     run(sfa_launch_merge_partials,
@@ -296,10 +363,10 @@ template <class T> void check_merge_partials(int64_t dtype)
 
 }  // namespace
 
-int main()
+int main(int count, char **arguments)
 {
     EXPECT(sfa_kernels_abi() == SFA_KERNELS_ABI);
-    constexpr int kSeeds = 150;
+    constexpr int kSeeds = 400;
     for (current_seed = 0; current_seed < kSeeds; ++current_seed) {
         generator.seed(current_seed);
         check_list_visible();
@@ -309,5 +376,7 @@ int main()
         check_merge_partials<std::float16_t>(SFA_KERNELS_F16);
         check_merge_partials<std::bfloat16_t>(SFA_KERNELS_BF16);
     }
-    std::printf("6 kernels agree with their formulas on %d cases each\n", kSeeds);
+    check_merge_of_sparse_shards();
+    if (count < 2 || std::string_view(arguments[1]) != "released") check_failed_softmax_shows();
+    std::printf("6 kernels agree with their formulas on %d cases each; digest %016zx\n", kSeeds, digest);
 }
