@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::fmt;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -134,6 +135,12 @@ impl Graph {
         self.0.replay()
     }
 }
+
+// Both hold closures, which lose these traits. All that they change lies behind locks or in atomics.
+impl UnwindSafe for Npu {}
+impl RefUnwindSafe for Npu {}
+impl UnwindSafe for Graph {}
+impl RefUnwindSafe for Graph {}
 
 impl fmt::Debug for Npu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
