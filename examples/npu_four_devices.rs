@@ -11,6 +11,12 @@ use ascend_sfa::topology::Topology;
 use npu_common::{BLOCKS, LENGTH, PROMPT, Sample};
 
 fn main() -> anyhow::Result<()> {
+    let outcome = serve();
+    Cann::finalize()?;
+    outcome
+}
+
+fn serve() -> anyhow::Result<()> {
     let config = npu_common::config(Topology::new(2, 2, 4)?)?;
     let ranks =
         ThreadRanks::new(&Cann::load(&Location::default())?, &config.topology, None, Options::default())?;

@@ -12,6 +12,12 @@ use ascend_sfa::topology::Topology;
 use npu_common::{Activations, BLOCKS, LENGTH, PROMPT, Sample};
 
 fn main() -> anyhow::Result<()> {
+    let outcome = serve();
+    Cann::finalize()?;
+    outcome
+}
+
+fn serve() -> anyhow::Result<()> {
     let config = npu_common::config(Topology::new(1, 1, 1)?)?;
     let npu = Npu::open(&Cann::load(&Location::default())?, 0, Options::default())?;
     // A single rank has no groups, so there is no root info to pass on.

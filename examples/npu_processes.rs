@@ -45,6 +45,12 @@ fn broadcast(folder: &Path, axis: Axis, group: Group, info: &mut [u8]) -> io::Re
 }
 
 fn main() -> anyhow::Result<()> {
+    let outcome = serve();
+    Cann::finalize()?;
+    outcome
+}
+
+fn serve() -> anyhow::Result<()> {
     let folder = env::args_os().nth(1).map(PathBuf::from).filter(|folder| folder.is_dir());
     let folder =
         folder.context("usage: npu_processes FOLDER, where FOLDER exists and all ranks can reach it")?;

@@ -102,6 +102,8 @@ impl Comm {
         size: usize,
         index: usize,
     ) -> Result<Self> {
+        // Now, since a first collective may come in a capture.
+        queue.collective_stream()?;
         let mut raw = ptr::null_mut();
         // SAFETY: the array has the layout of `HcclRootInfo`, and the last pointer is to a local.
         unsafe {

@@ -38,7 +38,6 @@ pub struct Overlap {
 
 impl Overlap {
     pub fn new(queue: &Arc<Queue>) -> Result<Self> {
-        queue.collective_stream()?;
         let event = || Event::for_streams(&queue.context);
         let arrivals = (0..MAX_IN_FLIGHT).map(|_| Ok(Arrival { target: 0, done: event()? }));
         Ok(Self { queue: queue.clone(), ready: event()?, arrivals: arrivals.collect::<Result<_>>()? })

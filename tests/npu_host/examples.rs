@@ -26,7 +26,7 @@ static EXECUTABLES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
 
 fn example(name: &str, package: Package, kernels: bool) -> Command {
     let mut command = spawn::command(EXECUTABLES.iter().find(|path| path.ends_with(name)).unwrap());
-    emulator::install(&mut command, package, kernels);
+    emulator::install(&mut command, package, kernels).env("CANN_EMULATOR_MUST_FINALIZE", "1");
     command
 }
 
