@@ -1,10 +1,10 @@
 """`torch.distributed` as a layer's communicator: gloo on the CPU, HCCL on an NPU."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -18,17 +18,18 @@ __all__ = ["TorchCommunicator"]
 
 _Ranges = Sequence[tuple[int, int]]
 _LONGEST_TIMEOUT = 7 * 24 * 3600
+_A2_SERVER_DEVICES = 8
 
 
 @dataclass
 class _Collective:
     group: Any
-    launch: Callable[..., Any]
+    launch: Callable[[], list[Any]]
     """Holds the tensors, which must stay alive until the wait."""
     deliveries: Sequence[tuple[Any, Any]]
-    """Pairs of a target and the share of a temporary that is copied to it after the wait."""
-    work: Any = None
-    """torch's handle, once launched."""
+    """Pairs of a target and the share that is copied to it after the wait."""
+    works: list[Any] | None = None
+    """torch's handles, once launched."""
 
 
 class TorchCommunicator:
@@ -63,6 +64,7 @@ class TorchCommunicator:
         self._timeout = timedelta(seconds=timeout)
         self._under_way: deque[_Collective] = deque()
         self._blocks_host = True
+        self._used_groups: set[Any] = set()
 
         given = {self._members_of(axis, group): group for axis, group in (groups or {}).items()}
         self._groups: dict[str, Any] = {}
@@ -98,12 +100,17 @@ class TorchCommunicator:
             return torch.zeros(size, dtype=torch.int8, device=device)
 
     def all_gather(self, axis: str, recv: Any, send: Any) -> None:
-        self._start(axis, partial(dist.all_gather_into_tensor, recv, send))
+        self._start(axis, self._whole_group(axis, dist.all_gather_into_tensor, recv, send))
 
     def all_to_all(self, axis: str, recv: Any, send: Any) -> None:
-        self._start(axis, partial(dist.all_to_all_single, recv, send))
+        self._start(axis, self._whole_group(axis, dist.all_to_all_single, recv, send))
 
     def exchange(self, axis: str, recv: Any, send: Any, recv_ranges: _Ranges, send_ranges: _Ranges) -> None:
+        group = self._groups[axis]
+        # Every member must join a group's first call, and one that has no pairs would not.
+        if group in self._used_groups and not self._blocks_host and _uneven_all_to_all_blocks(group):
+            self._exchange_in_pairs(axis, recv, send, recv_ranges, send_ranges)
+            return
         # torch takes shares that lie end to end. Any others go through a temporary.
         recv_sizes = [end - start for start, end in recv_ranges]
         send_sizes = [end - start for start, end in send_ranges]
@@ -116,13 +123,15 @@ class TorchCommunicator:
             target = recv.new_empty(sum(recv_sizes))
             shares = zip(recv_ranges, target.split(recv_sizes), strict=True)
             deliveries = [(recv[start:end], share) for (start, end), share in shares if end > start]
-        self._start(axis, partial(dist.all_to_all_single, target, source, recv_sizes, send_sizes), deliveries)
+        launch = self._whole_group(axis, dist.all_to_all_single, target, source, recv_sizes, send_sizes)
+        self._start(axis, launch, deliveries)
 
     def wait(self) -> None:
         oldest = self._under_way.popleft()
-        # With a time-out a device collective would block the host, which a captured graph forbids.
-        if not (oldest.work.wait(self._timeout) if self._blocks_host else oldest.work.wait()):
-            raise TimeoutError("the collective was aborted")
+        for work in oldest.works or ():
+            # With a time-out a device collective would block the host, which a captured graph forbids.
+            if not (work.wait(self._timeout) if self._blocks_host else work.wait()):
+                raise TimeoutError("the collective was aborted")
         self._launch_due()
         for target, share in oldest.deliveries:
             target.copy_(share)
@@ -131,9 +140,33 @@ class TorchCommunicator:
         """Forgets what is under way. torch cannot tell the peers, so they raise at their time-out."""
         self._under_way.clear()
 
-    def _start(
-        self, axis: str, launch: Callable[..., Any], deliveries: Sequence[tuple[Any, Any]] = ()
+    def _whole_group(
+        self, axis: str, collective: Callable[..., Any], *arguments: Any
+    ) -> Callable[[], list[Any]]:
+        return lambda: [collective(*arguments, group=self._groups[axis], async_op=True)]
+
+    def _exchange_in_pairs(
+        self, axis: str, recv: Any, send: Any, recv_ranges: _Ranges, send_ranges: _Ranges
     ) -> None:
+        group = self._groups[axis]
+        transfers = []
+        own_share = []
+        for member, peer in enumerate(dist.get_process_group_ranks(group)):
+            source = send[slice(*send_ranges[member])]
+            target = recv[slice(*recv_ranges[member])]
+            if peer == dist.get_rank():
+                own_share.append((target, source))
+                continue
+            if len(source):
+                transfers.append(dist.P2POp(dist.isend, source, peer, group))
+            if len(target):
+                transfers.append(dist.P2POp(dist.irecv, target, peer, group))
+        self._start(axis, lambda: dist.batch_isend_irecv(transfers) if transfers else [], own_share)
+
+    def _start(
+        self, axis: str, launch: Callable[[], list[Any]], deliveries: Sequence[tuple[Any, Any]] = ()
+    ) -> None:
+        self._used_groups.add(self._groups[axis])
         self._under_way.append(_Collective(self._groups[axis], launch, deliveries))
         self._launch_due()
 
@@ -146,8 +179,23 @@ class TorchCommunicator:
         for collective in self._under_way:
             if collective.group is not self._under_way[0].group:
                 break
-            if collective.work is None:
-                collective.work = collective.launch(group=collective.group, async_op=True)
+            if collective.works is None:
+                collective.works = collective.launch()
+
+
+@cache
+def _on_a2() -> bool:
+    return bool(torch.npu.get_device_name().startswith("Ascend910B"))
+
+
+def _uneven_all_to_all_blocks(group: Any) -> bool:
+    """Whether HCCL would first gather the members' counts, and make the host wait for that.
+
+    A2 does, unless the group lies in one server, or has the same number of members, more than one, in each.
+    """
+    members = Counter(rank // _A2_SERVER_DEVICES for rank in dist.get_process_group_ranks(group))
+    counts = set(members.values())
+    return len(members) > 1 and (len(counts) > 1 or counts == {1}) and _on_a2()
 
 
 def _adjacent(tensor: Any, ranges: _Ranges) -> Any:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from oracle import fixture
 from serving import Rank, config_for
 
-from ascend_sfa import CollectiveError, InvalidArgumentError, Topology, cost
+from ascend_sfa import CollectiveError, InvalidArgumentError, Topology, cost, distributed
 from ascend_sfa.distributed import TorchCommunicator
 
 TIMEOUT = 3
@@ -70,6 +70,30 @@ def uneven_shares_may_overlap_and_land_anywhere(rank):
     assert recv.tolist() == [30, 31, 32, -1, 20, 21, -1, -1, 10, -1, -1, -1, -1, -1, -1, -1]
 
 
+def an_a2_group_with_one_member_a_server_exchanges_in_pairs(rank):
+    # Servers of two devices: a TP group lies in one, and a PCP group has a member in each.
+    communicator = TorchCommunicator(Topology(2, 2), timeout=60)
+    communicator._blocks_host = False
+    send = torch.arange(10 * rank, 10 * rank + 3, dtype=torch.int8)
+    with (
+        mock.patch.multiple(distributed, _A2_SERVER_DEVICES=2, _on_a2=lambda: True),
+        mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as batches,
+    ):
+        for axis, batches_so_far in [("tp", 0), ("tp", 0), ("pcp", 0), ("pcp", 1)]:
+            first, second = communicator.topology.group(axis, rank)
+            recv = torch.full((4,), -1, dtype=torch.int8)
+            # The first member sends both members one byte, and the second sends both two.
+            communicator.exchange(
+                axis, recv, send, [(3, 4), (0, 2)], [(0, 1) if rank == first else (1, 3)] * 2
+            )
+            communicator.wait()
+            assert recv.tolist() == [10 * second + 1, 10 * second + 2, -1, 10 * first]
+            assert batches.call_count == batches_so_far
+        communicator.exchange("pcp", recv, send, [(0, 0)] * 2, [(0, 0)] * 2)
+        communicator.wait()
+        assert batches.call_count == 1
+
+
 def collectives_in_flight_keep_their_order_and_two_groups_never_run_at_once(rank):
     communicator = TorchCommunicator(Topology(2, 2), timeout=60)
     axes = ["tp", "tp", "pcp", "tp"]
@@ -115,5 +139,6 @@ if __name__ == "__main__":
         every_topology_matches_transformers(rank)
         the_hosts_groups_are_used_and_checked(rank)
         uneven_shares_may_overlap_and_land_anywhere(rank)
+        an_a2_group_with_one_member_a_server_exchanges_in_pairs(rank)
         collectives_in_flight_keep_their_order_and_two_groups_never_run_at_once(rank)
     the_others_raise_when_one_is_lost(rank, folder, lost_by)
