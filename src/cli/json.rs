@@ -56,10 +56,12 @@ pub(super) struct Object {
 
 /// The objects of a file: one, one a line, or an array of them, however they are indented. Never empty.
 pub(super) fn read_objects(path: &Path) -> Result<Vec<Object>> {
-    let (origin, text) = (origin(path), read_text(path)?);
+    let origin = origin(path);
+    let text = read_text(path)?;
     let malformed = |error| syntax_error(&origin, &text, &error);
     let mut objects = Vec::new();
-    let (mut line, mut counted) = (1, 0);
+    let mut line = 1;
+    let mut counted = 0;
     for value in serde_json::Deserializer::from_str(&text).into_iter::<&RawValue>() {
         let value = value.map_err(malformed)?;
         let is_array = value.get().starts_with('[');
@@ -110,7 +112,8 @@ impl Object {
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
         serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&self.text)).map_err(
             |error| {
-                let (path, cause) = (error.path(), error.inner());
+                let path = error.path();
+                let cause = error.inner();
                 let line = self.line + cause.line().saturating_sub(1);
                 let path = if path.iter().len() == 0 { String::new() } else { format!(": {path}") };
                 // serde_json appends a position, which counts from the object's start.

@@ -61,11 +61,23 @@ pub(super) struct BackendArgs {
     /// The NPU of each rank on `ascend` [default: 0,1,...]
     #[arg(long, value_name = "IDS", value_delimiter = ',')]
     devices: Option<Vec<u32>>,
+    /// On `ascend`, merge indexer shards even by 16-bit scores: fewer bytes, but close scores may select other keys
+    #[arg(long, conflicts_with = "gather_index_keys")]
+    merge_rounded_scores: bool,
+    /// On `ascend`, gather a sharded indexer cache even where the indexer returns exact scores
+    #[arg(long)]
+    gather_index_keys: bool,
 }
 
 impl BackendArgs {
     pub fn reference() -> Self {
-        Self { kind: BackendKind::Reference, threads: None, devices: None }
+        Self {
+            kind: BackendKind::Reference,
+            threads: None,
+            devices: None,
+            merge_rounded_scores: false,
+            gather_index_keys: false,
+        }
     }
 
     pub fn cpu() -> Self {
@@ -87,7 +99,12 @@ impl BackendArgs {
             }
             BackendKind::Ascend => {
                 let cann = Cann::load(&Location::default())?;
-                let ranks = ThreadRanks::new(&cann, &topology, self.devices.as_deref(), Options::default())?;
+                let options = Options {
+                    merge_rounded_scores: self.merge_rounded_scores,
+                    gather_index_keys: self.gather_index_keys,
+                    ..Options::default()
+                };
+                let ranks = ThreadRanks::new(&cann, &topology, self.devices.as_deref(), options)?;
                 Cluster::with_communicators(config, &[true], blocks, move |rank| ranks.open(rank))
             }
         }

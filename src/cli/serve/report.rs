@@ -124,7 +124,8 @@ fn write_text(
     out: &mut dyn Write,
 ) -> std::io::Result<()> {
     write_setup(config, &served.backend, out)?;
-    let (steps, tokens) = (&served.steps, outcomes.iter().map(|outcome| outcome.tokens).sum());
+    let steps = &served.steps;
+    let tokens = outcomes.iter().map(|outcome| outcome.tokens).sum();
     writeln!(
         out,
         "served    {} in {} prefill, {} mixed and {} decode steps, in {}\n",

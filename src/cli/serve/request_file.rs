@@ -79,7 +79,8 @@ impl RequestFile {
                     "has shape {stored:?}: {axis} is {size} here but {known} in {source}"
                 );
             }
-            let (dtype, indices) = (file.dtype(name)?, name == "topk");
+            let dtype = file.dtype(name)?;
+            let indices = name == "topk";
             let expected = if indices { "int32 or int64" } else { "of a float type" };
             ensure!(dtype.is_float() != indices, name, "must be {expected}, got {dtype}");
             shapes.insert(name, shape);
@@ -189,7 +190,8 @@ fn convert(source: Tensor, dtype: DType) -> Result<Tensor> {
     if source.dtype() == dtype {
         return Ok(source);
     }
-    let (mut target, mut values) = (Tensor::zeros(dtype, source.shape())?, [0.0; PIECE]);
+    let mut target = Tensor::zeros(dtype, source.shape())?;
+    let mut values = [0.0; PIECE];
     let pieces = source.bytes().chunks(PIECE * source.dtype().size());
     for (from, to) in pieces.zip(target.bytes_mut().chunks_mut(PIECE * dtype.size())) {
         source.dtype().decode(from, &mut values);

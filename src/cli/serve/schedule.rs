@@ -125,7 +125,9 @@ pub(in crate::cli) fn serve(
     requests: &[Request],
     args: &ScheduleArgs,
 ) -> Result<Served> {
-    let (mut cursors, mut results, shape) = (Vec::new(), Vec::new(), config.shape);
+    let shape = config.shape;
+    let mut cursors = Vec::new();
+    let mut results = Vec::new();
     let bar = progress("serving", requests.iter().map(Request::len).sum());
     for request in requests {
         let len = request.len();
@@ -134,7 +136,9 @@ pub(in crate::cli) fn serve(
         let out = Tensor::zeros(config.dtype, &[len, shape.heads, shape.latent_dim])?;
         results.push([out, Tensor::zeros(DType::I32, &[len, shape.topk])?]);
     }
-    let (before, started, mut steps) = (cluster.usage(), Instant::now(), StepCounts::default());
+    let before = cluster.usage();
+    let started = Instant::now();
+    let mut steps = StepCounts::default();
     for arrived in 1.. {
         let mut active: Vec<_> =
             cursors.iter_mut().enumerate().take(arrived).filter(|(_, at)| at.done < at.len).collect();
@@ -160,6 +164,7 @@ pub(in crate::cli) fn serve(
             bar.inc(chunk.range.len() as u64);
         }
     }
-    let (seconds, usage) = (started.elapsed().as_secs_f64(), Usage::since(&before, cluster));
+    let seconds = started.elapsed().as_secs_f64();
+    let usage = Usage::since(&before, cluster);
     Ok(Served { results, backend: cluster.describe().to_owned(), steps, seconds, usage })
 }

@@ -17,7 +17,8 @@ impl<'a> Synthetic<'a> {
 
     /// Values spread evenly over -1 to 1.
     fn tensor(&mut self, shape: &[usize]) -> Result<Tensor> {
-        let (dtype, mut values) = (self.config.dtype, [0.0; 1024]);
+        let dtype = self.config.dtype;
+        let mut values = [0.0; 1024];
         let mut tensor = Tensor::zeros(dtype, shape)?;
         for piece in tensor.bytes_mut().chunks_mut(values.len() * dtype.size()) {
             values.fill_with(|| self.random.f32() * 2.0 - 1.0);

@@ -42,7 +42,8 @@ impl TensorFile {
         // A pipe has no length; there `read` finds the truncation.
         let stat = file.metadata().map_err(unreadable)?;
         if stat.is_file() {
-            let (held, needed) = (stat.len().saturating_sub(8 + length), header.data_len() as u64);
+            let held = stat.len().saturating_sub(8 + length);
+            let needed = header.data_len() as u64;
             let is_cut =
                 |name: &String| header.info(name).is_some_and(|info| info.data_offsets.1 as u64 > held);
             if let Some(name) = header.offset_keys().into_iter().find(is_cut) {
@@ -148,7 +149,8 @@ pub(super) fn write(
     tensors: &[(&str, &Tensor)],
     metadata: HashMap<String, String>,
 ) -> anyhow::Result<()> {
-    let (mut infos, mut end) = (Vec::new(), 0);
+    let mut infos = Vec::new();
+    let mut end = 0;
     for &(name, tensor) in tensors {
         let dtype = TYPES.iter().find(|(_, ours)| *ours == tensor.dtype()).context("unknown tensor type")?.0;
         let data_offsets = (end, end + tensor.bytes().len());
