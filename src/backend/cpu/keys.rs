@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use super::floats::Floats;
 use super::simd::{Simd, load};
+use crate::config::{PackedRow, QUANT_GROUP};
 use crate::error::Result;
 use crate::memory::{DType, HostBytes};
-use crate::plan::QUANT_GROUP;
 
 /// The keys in a block. At real widths it stays in a 512 KB L2 cache beside the next one's rows.
 pub const BLOCK: usize = 72;
@@ -51,7 +51,7 @@ pub enum Source<'a> {
     Plain(HostBytes<'a>, Option<HostBytes<'a>>),
     /// int8 values, with an f16 scale for each key.
     Scaled { values: HostBytes<'a>, scales: HostBytes<'a> },
-    /// `width` int8 values, the rope part in `rope_type`, then an f32 scale for each group of values.
+    /// [`PackedRow`]s of `width` latent values, with the rope part in `rope_type`.
     Packed { rows: HostBytes<'a>, width: usize, rope_type: DType },
 }
 
@@ -115,12 +115,18 @@ impl Block {
             }
             &Source::Packed { rows: ref plane, width, rope_type } => {
                 find_rows(rows, plane, locations, spare);
-                block.put(width..self.depth, rows, width, rope_type, &scales);
-                let first_scale = width + (self.depth - width) * rope_type.size();
+                let parts = PackedRow::new(width, self.depth - width, rope_type);
+                block.put(width..self.depth, rows, parts.rope.start, rope_type, &scales);
                 for (group, start) in (0..width).step_by(QUANT_GROUP).enumerate() {
-                    let at = first_scale + group * size_of::<f32>();
+                    let at = parts.scales.start + group * size_of::<f32>();
                     scales.iter_mut().zip(&*rows).for_each(|(scale, row)| *scale = load(&row[at..]));
-                    block.put(start..width.min(start + QUANT_GROUP), rows, start, DType::I8, &scales);
+                    block.put(
+                        start..width.min(start + QUANT_GROUP),
+                        rows,
+                        parts.latent.start + start,
+                        DType::I8,
+                        &scales,
+                    );
                 }
             }
         }

@@ -17,9 +17,9 @@ pub(crate) use softmax::settle_head;
 use self::mailbox::Mailbox;
 use self::scratch::Scratch;
 use super::{Attend, Backend, MainKeys, MergeCandidates, MergePartials, Select, Shard, Support, sealed};
+use crate::config::LayerConfig;
 use crate::error::{Result, ensure};
 use crate::memory::{Buffer, Device, View};
-use crate::plan::LayerConfig;
 
 /// The two operations in which host backends differ. Arguments are already checked, table entries included.
 pub(crate) trait Algorithms: Send {

@@ -1,9 +1,9 @@
 //! Symmetric int8 quantisation, in the vendor's cache layouts.
 
 use super::scratch::{Scratch, grow};
+use crate::config::{PackedRow, QUANT_GROUP};
 use crate::error::{Result, ensure};
 use crate::memory::{DType, Device, View};
-use crate::plan::{QUANT_GROUP, packed_row_bytes};
 
 /// Replaces `values` by whole numbers in -127..=127, and returns their scale. A NaN or infinity makes it NaN.
 pub(crate) fn quantize_row(values: &mut [f32]) -> f32 {
@@ -20,11 +20,10 @@ pub(crate) fn quantize_row(values: &mut [f32]) -> f32 {
 
 /// Dequantises a packed row into `latent` and `rope`.
 pub(crate) fn unpack_row(row: &[u8], dtype: DType, latent: &mut [f32], rope: &mut [f32]) {
-    let (values, rest) = row.split_at(latent.len());
-    let (rope_bytes, scales) = rest.split_at(rope.len() * dtype.size());
-    DType::I8.decode(values, latent);
-    dtype.decode(rope_bytes, rope);
-    for (group, &scale) in latent.chunks_mut(QUANT_GROUP).zip(scales.as_chunks().0) {
+    let parts = PackedRow::new(latent.len(), rope.len(), dtype);
+    DType::I8.decode(&row[parts.latent], latent);
+    dtype.decode(&row[parts.rope], rope);
+    for (group, &scale) in latent.chunks_mut(QUANT_GROUP).zip(row[parts.scales].as_chunks().0) {
         group.iter_mut().for_each(|value| *value *= f32::from_ne_bytes(scale));
     }
 }
@@ -37,18 +36,18 @@ pub(super) fn pack_rows(
 ) -> Result<()> {
     let (tokens, width, dtype) = check_source("latent", latent)?;
     Device::Host.input("rope", rope, dtype, &[tokens, rope.dim(1)])?;
-    let row = grow(&mut scratch.packed, packed_row_bytes(width, rope.dim(1), dtype))?;
+    let parts = PackedRow::new(width, rope.dim(1), dtype);
+    let row = grow(&mut scratch.packed, parts.scales.end)?;
     Device::Host.output("packed", packed, DType::I8, &[tokens, row.len()])?;
     let (values, bytes) = (grow(&mut scratch.floats, width)?, &mut scratch.bytes);
     for token in 0..tokens {
-        let (quantised, rest) = row.split_at_mut(width);
-        let (rope_bytes, scales) = rest.split_at_mut(rope.dim(1) * dtype.size());
         latent.load_floats(&[token], values, bytes);
-        for (group, scale) in values.chunks_mut(QUANT_GROUP).zip(scales.as_chunks_mut().0) {
+        for (group, scale) in values.chunks_mut(QUANT_GROUP).zip(row[parts.scales.clone()].as_chunks_mut().0)
+        {
             *scale = quantize_row(group).to_ne_bytes();
         }
-        DType::I8.encode(values, quantised);
-        rope.load_row(&[token], rope_bytes);
+        DType::I8.encode(values, &mut row[parts.latent.clone()]);
+        rope.load_row(&[token], &mut row[parts.rope.clone()]);
         packed.store_row(&[token], row);
     }
     Ok(())
