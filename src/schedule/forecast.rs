@@ -1,6 +1,7 @@
 //! What a step will cost each rank, read off the same programs that the layer runs.
 
 use super::explain::{self, Detail, Line};
+use super::op::{Action, Op};
 use super::program::Program;
 use super::strategy::{FINGERPRINT_BYTES, RequestRoutes};
 use super::{Extent, Scheduler};
@@ -48,11 +49,21 @@ pub fn routes(config: &LayerConfig, batch: &Batch<'_>) -> Result<Vec<RequestRout
     Ok(Preview::new(config, batch)?.scheduler.routes().collect())
 }
 
-/// Runs the verifier over every rank's program for the planner's step. For this project's own tests.
+/// Runs the verifier over every rank's program for the planner's step. For this project's own tests, which also
+/// learn the names of each rank's collectives and other operations.
 #[doc(hidden)]
-pub fn verify(config: &LayerConfig, planner: &Planner, index_scores: bool) -> Result<()> {
+pub fn verify(config: &LayerConfig, planner: &Planner, index_scores: bool) -> Result<Vec<Vec<&'static str>>> {
     let programs = all_programs(&mut Scheduler::new(config, index_scores)?, planner.step())?;
-    super::verify::verify(&programs, &config.topology)
+    super::verify::verify(&programs, &config.topology)?;
+    let names = |program: &Program| {
+        let name = |op: &Op| match &op.action {
+            Action::Start(id) => program.transfers[id.0].name,
+            Action::Attend(attention) if attention.own_selection.is_some() => "attend to own selection",
+            action => action.into(),
+        };
+        program.layer_ops().map(name).collect()
+    };
+    Ok(programs.iter().map(names).collect())
 }
 
 pub(super) fn all_programs(scheduler: &mut Scheduler, step: &Step) -> Result<Vec<Program>> {

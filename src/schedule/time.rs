@@ -203,3 +203,6 @@ impl std::ops::Add for Estimate {
 pub(crate) fn fastest<T>(options: impl IntoIterator<Item = (T, Estimate)>) -> Option<(T, Estimate)> {
     options.into_iter().min_by(|(_, a), (_, b)| a.cautious().total_cmp(&b.cautious()))
 }
+
+#[cfg(test)]
+mod tests;

@@ -188,7 +188,13 @@ impl<'t> Runner<'t> {
     }
 
     pub fn step(&mut self, step: &Step) -> Result<Served> {
-        let (tokens, before) = (self.load(step)?, self.layer.usage());
+        let tokens = self.load(step)?;
+        self.forward(tokens)
+    }
+
+    /// Runs every layer of the loaded step.
+    pub fn forward(&mut self, tokens: Vec<Token>) -> Result<Served> {
+        let before = self.layer.usage();
         let (topk, out) = self.outputs(tokens.len())?;
         let mut served = Served { tokens, layers: Vec::new(), cost: Cost::default() };
         for (index, &has_indexer) in self.trace.indexer_layers.iter().enumerate() {

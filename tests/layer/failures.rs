@@ -1,13 +1,17 @@
 //! When one rank fails or the ranks disagree, all of them say so, and none hangs.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use ascend_sfa::cluster::{Chunk, Cluster};
 use ascend_sfa::comm::{Collective, Communicator, Traffic, local_ranks};
-use ascend_sfa::plan::{QuerySplit, Routes, Routing};
+use ascend_sfa::memory::DType;
+use ascend_sfa::plan::{Hardware, LayerConfig, QuerySplit, Routes, Routing};
 use ascend_sfa::{Error, Result};
 
-use crate::common::ranks::{Runner, on_each_rank, serve};
+use crate::cases::samples;
+use crate::common::ranks::{Runner, Ties, Token, check, on_each_rank, serve};
 use crate::common::trace::Trace;
 use crate::common::{Parts, cpu, host_ranks, small_config};
 
@@ -134,5 +138,97 @@ fn a_rank_that_left_or_never_comes_is_named() {
         let mut runner = Runner::new(&trace, 0, (cpu(), Box::new(ends.remove(0)))).unwrap();
         ends.truncate(usize::from(!leaves));
         assert_eq!(runner.step(&trace.steps[0]).err().unwrap(), Error::collective("agreement", expected));
+    }
+}
+
+#[test]
+fn ranks_with_different_configurations_name_the_field() {
+    let config = small_config((2, 2, 4), 4);
+    let trace = |config| Trace::scripted(config, &[(24, 24)], &[&[(0, 0, 24)]]);
+    type Change = fn(&mut LayerConfig);
+    let changes: [(&str, Change); 7] = [
+        ("shape", |config| config.shape.scale *= 2.0),
+        ("dtype", |config| config.dtype = DType::F16),
+        ("topology", |config| config.topology = config.topology.with_blocks(4, 2).unwrap()),
+        ("routing", |config| config.routing = Routing::upstream()),
+        ("workspace_bytes", |config| config.workspace_bytes = Some(1 << 30)),
+        ("hardware", |config| config.hardware = Some(Hardware::A2)),
+        ("check_steps", |config| config.check_steps = false),
+    ];
+    for (field, change) in changes {
+        let mut other = config;
+        change(&mut other);
+        for message in errors_when_rank_0_differs(&trace(config), &trace(other)) {
+            assert!(
+                message.ends_with(&format!("ranks 0 and 1 differ in the configuration ({field})")),
+                "{message}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_batch_that_differs_only_in_a_block_id_is_caught_and_the_next_step_works() {
+    let trace = Trace::scripted(small_config((2, 1, 2), 4), &[(24, 24)], &[&[(0, 0, 24)]]);
+    let mut swapped = trace.clone();
+    swapped.sequences[0].blocks.swap(0, 1);
+    let connect = host_ranks(&trace.config.topology, cpu);
+    let served = on_each_rank(2, |rank| {
+        let mut runner = Runner::new(&trace, rank, connect(rank)?)?;
+        [&trace, &swapped][rank].plan(&trace.steps[0], &mut runner.planner)?;
+        runner.layer.load(&runner.planner)?;
+        let error = runner.forward(vec![Token::Padding; 24]).err().unwrap().to_string();
+        assert!(
+            error.ends_with("differ in the step's batch (its lengths, block ids, rows or padding)"),
+            "{error}"
+        );
+        Ok(vec![runner.step(&trace.steps[0])?])
+    });
+    check(&trace, served, Ties::Ordered);
+}
+
+/// A released communicator, which allows one collective at a time. It counts the ranks' checks.
+struct OneAtATime {
+    inner: Box<dyn Communicator>,
+    busy: bool,
+    checks: Arc<AtomicUsize>,
+}
+
+impl Communicator for OneAtATime {
+    fn start(&mut self, collective: &Collective<'_>) -> Result<()> {
+        assert!(!std::mem::replace(&mut self.busy, true), "`{}` started beside another", collective.name);
+        self.checks.fetch_add(usize::from(collective.name == "agreement"), Relaxed);
+        self.inner.start(collective)
+    }
+
+    fn wait(&mut self, collective: &Collective<'_>) -> Result<()> {
+        assert!(std::mem::take(&mut self.busy), "`{}` was not under way", collective.name);
+        self.inner.wait(collective)
+    }
+
+    fn traffic(&self) -> Traffic {
+        self.inner.traffic()
+    }
+}
+
+#[test]
+fn a_communicator_that_allows_one_collective_serves_and_carries_one_check_a_step() {
+    for mut trace in
+        samples(40).map(|case| case.trace()).filter(|trace| trace.config.topology.stage_size() > 1)
+    {
+        trace.config.check_steps = trace.steps.len() % 2 == 0;
+        let checks = Arc::new(AtomicUsize::new(0));
+        let connect = host_ranks(&trace.config.topology, cpu);
+        let limited = |rank| {
+            let (backend, inner) = connect(rank)?;
+            Ok((
+                backend,
+                Box::new(OneAtATime { inner, busy: false, checks: Arc::clone(&checks) })
+                    as Box<dyn Communicator>,
+            ))
+        };
+        check(&trace, serve(&trace, limited), Ties::Ordered);
+        let each = if trace.config.check_steps { trace.steps.len() } else { 1 };
+        assert_eq!(checks.load(Relaxed), each * trace.config.topology.stage_size());
     }
 }

@@ -1,6 +1,7 @@
 //! The layer, the communicator and the cluster on the host backends.
 
 mod bad_input;
+mod call_order;
 mod cases;
 mod cluster;
 #[path = "../common/mod.rs"]
@@ -8,6 +9,7 @@ mod common;
 mod failures;
 mod field_faults;
 mod properties;
+mod quantised_queries;
 #[path = "../common/spawn.rs"]
 mod spawn;
 mod traffic;

@@ -63,8 +63,8 @@ proptest! {
         }
         for step in &trace.steps {
             trace.plan(step, &mut planner).unwrap();
-            prop_assert_eq!(plan::verify(&trace.config, &planner, true), Ok(()), "{:?}", step);
-            prop_assert_eq!(plan::verify(&without_scores, &planner, false), Ok(()), "{:?}", step);
+            prop_assert_eq!(plan::verify(&trace.config, &planner, true).err(), None, "{:?}", step);
+            prop_assert_eq!(plan::verify(&without_scores, &planner, false).err(), None, "{:?}", step);
         }
     }
 }
@@ -106,6 +106,34 @@ fn the_random_traces_take_every_route_on_every_kind_of_topology() {
                 assert!(seen.contains(&case), "no trace has {case:?}");
             }
         }
+    }
+}
+
+#[test]
+fn the_random_traces_have_every_operation_and_repeat_each_collective_in_tiles_or_waves() {
+    let mut once = HashSet::new();
+    let mut repeated = HashSet::new();
+    for trace in samples(CASES).map(|case| case.trace()) {
+        let mut planner = Planner::new(trace.config.topology, trace.config.limits, 0).unwrap();
+        for step in &trace.steps {
+            trace.plan(step, &mut planner).unwrap();
+            let names = plan::verify(&trace.config, &planner, true).unwrap().swap_remove(0);
+            // Two kinds of token can each bring a collective of one name.
+            repeated.extend(
+                names.iter().filter(|&name| names.iter().filter(|&other| other == name).count() > 2).copied(),
+            );
+            once.extend(names);
+        }
+    }
+    for name in
+        ["new KV", "KV history", "top-k indices", "top-k candidates", "queries", "outputs", "partial results"]
+    {
+        assert!(repeated.contains(name), "no step repeats `{name}`");
+    }
+    let rarer =
+        ["indexer keys", "indexer queries", "top-k of moved queries", "merged results", "gate_lengths"];
+    for name in rarer.into_iter().chain(["attend to own selection", "scatter_rows", "pack_index_queries"]) {
+        assert!(once.contains(name), "no step has `{name}`");
     }
 }
 

@@ -20,7 +20,7 @@ pub(crate) use scoring::Scoring;
 pub(crate) use setting::Setting;
 pub(crate) use tiles::{Tiles, even_part};
 
-use super::time::{Estimate, fastest};
+use super::time::fastest;
 use crate::config::{CacheKind, QuerySplit, Routes};
 use crate::error::{Result, reserve};
 use crate::plan::{BlockSet, Exchange, GraphShape, Piece, Step};
@@ -256,9 +256,9 @@ impl Strategy {
         let load = &loads[scoring.index()];
         let balanced = scoring.estimate(topology, records, prices, true, load);
         let slice = held.div_ceil(division.slices) as f64;
-        let keys = load.keys.min(slice * load.longest as f64);
-        let even = Estimate { work: prices.indexer(slice * load.longest as f64, keys), overhead: 0.0 };
-        let faster = step.graph.is_some() || even.work < balanced.work + balanced.overhead;
+        let keys = (load.keys / division.slices as f64).max(load.longest as f64);
+        let even = prices.indexer(slice * load.longest as f64, keys);
+        let faster = step.graph.is_some() || even < balanced.work + balanced.overhead;
         attention_bytes <= self.rooms.attention && both_bytes <= self.rooms.free && faster
     }
 }

@@ -14,11 +14,18 @@ impl Tiles {
     ///
     /// Several tiles take turns in two sets of buffers, so that one travels while the next is computed.
     pub fn fit(tokens: usize, room: usize, bytes: impl Fn(usize) -> usize) -> Self {
+        Self::fit_in_slices(tokens, 1, room, bytes)
+    }
+
+    /// The same, with a size that `slices` divide where one fits, so that the ranks exchange equal shares.
+    pub fn fit_in_slices(tokens: usize, slices: usize, room: usize, bytes: impl Fn(usize) -> usize) -> Self {
         if tokens == 0 || bytes(tokens) <= room {
             return Self { count: usize::from(tokens > 0), size: tokens };
         }
-        let count = tokens.div_ceil(most_tokens(tokens, room / 2, bytes).max(1));
-        Self { count, size: tokens.div_ceil(count) }
+        let most = most_tokens(tokens, room / 2, bytes).max(1);
+        let even = tokens.div_ceil(tokens.div_ceil(most));
+        let size = Some(even.next_multiple_of(slices)).filter(|&size| size <= most).unwrap_or(even);
+        Self { count: tokens.div_ceil(size), size }
     }
 
     /// The room that `fit` needs to cut `tokens` into at most `most_tiles`.
