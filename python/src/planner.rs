@@ -1,7 +1,7 @@
 //! `Planner`.
 
 use ascend_sfa::Error;
-use ascend_sfa::plan::{self, MAX_STEP_REQUESTS, Row};
+use ascend_sfa::plan::{self, Row};
 use numpy::PyArray2;
 use numpy::ndarray::{Array2, ArrayView1, Ix2};
 use pyo3::prelude::*;
@@ -23,10 +23,11 @@ pub(crate) struct Planner {
     pcp: usize,
 }
 
-fn read_rows(value: &Bound<'_, PyAny>) -> PyResult<Vec<Row>> {
+fn read_rows(value: &Bound<'_, PyAny>, most: usize) -> PyResult<Vec<Row>> {
     with_integers::<Ix2, _>("rows", value, |table| {
-        let fits = (table.ncols() == 3 || table.nrows() == 0) && table.nrows() <= 4 * MAX_STEP_REQUESTS;
+        let fits = (table.ncols() == 3 || table.nrows() == 0);
         require!(fits, "rows", "expected shape [n,3] for each PCP rank, got {:?}", table.shape());
+        require!(table.nrows() <= most, "rows", "{} rows exceed the limit of {most}", table.nrows());
         let row = |row: ArrayView1<'_, i32>| {
             let field = |i: usize| size("rows", row[i].into());
             Ok(Row { request: field(0)?, start_pos: field(1)?, len: field(2)? })
@@ -56,7 +57,9 @@ impl Planner {
         if rows.len().or_raise(rows.py(), |_| wrong())? != pcp {
             return Err(raise(wrong()));
         }
-        let rows: Vec<_> = (0..pcp).map(|rank| read_rows(&rows.get_item(rank)?)).collect::<PyResult<_>>()?;
+        let rows: Vec<_> = (0..pcp)
+            .map(|rank| read_rows(&rows.get_item(rank)?, self.inner.max_rows()))
+            .collect::<PyResult<_>>()?;
         let rows: Vec<_> = rows.iter().map(Vec::as_slice).collect();
         guarded(|| batch.lend(|batch| self.inner.use_rows(batch, &rows)))
     }

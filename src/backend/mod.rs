@@ -17,9 +17,9 @@ pub(crate) use ops::Coverage;
 pub use ops::{Attend, IndexKeys, MainKeys, MergeCandidates, MergePartials, Rows, Select, Visible};
 pub use reference::reference;
 
+use crate::config::LayerConfig;
 use crate::error::Result;
 use crate::memory::{Buffer, Device, View};
-use crate::plan::LayerConfig;
 
 /// What a backend can do for a layer that it accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,8 +1,8 @@
 //! The arguments of the larger operations, and the shape checks that every backend shares.
 
+use crate::config::{MAX_TOPK, MAX_WIDTH, packed_row_bytes};
 use crate::error::{Result, ensure, ensure_size};
 use crate::memory::{DType, Device, View};
-use crate::plan::{MAX_TOPK, MAX_WIDTH, packed_row_bytes};
 
 /// Runs of consecutive queries, each over one sequence of keys in a paged cache.
 ///
@@ -103,6 +103,10 @@ pub enum MainKeys<'a> {
 ///
 /// Heads come in `G` groups of `H`, so that gathered queries are read, and partial results written, in place.
 /// An index that is negative or not visible is dropped. A query without keys gets output 0 and log-sum-exp -inf.
+///
+/// On a host, a logit of -inf only takes its key's weight away. A head with a NaN or +inf logit, or with a value
+/// that is not finite under any weight, is NaN throughout, and so is its log-sum-exp. A head with keys but no
+/// weight is NaN with log-sum-exp -9e37. Merging any split of the keys gives the same.
 #[derive(Clone, Copy, Debug)]
 pub struct Attend<'a> {
     /// `[T,G,H,Dc]`.
@@ -129,6 +133,8 @@ pub struct Attend<'a> {
 ///
 /// A part whose log-sum-exp is at most -1e38, or +inf, is empty and its values are ignored, NaN or not.
 /// If all are empty the output is 0, with log-sum-exp -inf (on an NPU, at most -1e38).
+/// A NaN log-sum-exp makes the head NaN. On a host, a part at exactly -9e37 has keys but no weight, and counts
+/// only if no part lies above it.
 #[derive(Clone, Copy, Debug)]
 pub struct MergePartials<'a> {
     /// `[S,T,H,Dc]`.

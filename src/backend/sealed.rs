@@ -2,9 +2,9 @@
 
 use super::Select;
 use crate::cann::StepRecord;
-use crate::error::{Error, Result};
+use crate::config::LayerConfig;
+use crate::error::Result;
 use crate::memory::View;
-use crate::plan::LayerConfig;
 
 pub trait Sealed {
     /// What must be the same on all ranks besides the configuration, such as the operator package's version.
@@ -37,22 +37,16 @@ pub trait Sealed {
 
     /// The indexer for queries that the host has quantised: `op.q` is int8, and so is the cache.
     /// Head `h` of query `t` stands for its values times f16 `q_scales[t,h]`.
-    fn select_quantized(&mut self, _op: &Select<'_>, _q_scales: View<'_>) -> Result<()> {
-        Err(Error::unsupported("selection with quantised queries", "pass them unquantised"))
-    }
+    fn select_quantized(&mut self, op: &Select<'_>, q_scales: View<'_>) -> Result<()>;
 
     /// `gated[t] = lengths[t]` where `first[t,0]` is not negative, else 0. All are int32, and `first [T,1]` is a
     /// column of an index tensor.
-    fn gate_lengths(&mut self, _gated: View<'_>, _lengths: View<'_>, _first: View<'_>) -> Result<()> {
-        Err(Error::unsupported("narrow index rows", "use whole rows"))
-    }
+    fn gate_lengths(&mut self, gated: View<'_>, lengths: View<'_>, first: View<'_>) -> Result<()>;
 
     /// Queues a copy of dense bytes to the backend's mailbox on the host. It never waits, and can be captured.
     /// Every post has the same length, and the first comes outside a capture.
-    fn post(&mut self, _source: View<'_>) -> Result<()> {
-        Ok(())
-    }
+    fn post(&mut self, source: View<'_>) -> Result<()>;
 
     /// What the mailbox holds at this moment, without waiting: zeros at first, and possibly parts of two posts.
-    fn read_mailbox(&mut self, _target: &mut [u8]) {}
+    fn read_mailbox(&mut self, target: &mut [u8]);
 }

@@ -117,19 +117,17 @@ pub unsafe extern "C" fn sfa_layer_cache_layout(
 ) -> SfaStatus {
     guard(|| {
         let config = required("layer", layer)?.0.config();
-        let indexer = config.topology.indexer_sharding();
-        ensure_size("blocks", blocks, indexer.max_blocks())?;
-        let describe = |planes: &mut dyn Iterator<Item = Plane>, pages| {
-            [(); 2].map(|()| {
-                let Some(plane) = planes.next() else { return SfaTensor::ABSENT };
+        let describe = |planes: Vec<(Plane, [usize; 3])>| {
+            std::array::from_fn(|place| {
+                let Some(&(plane, [pages, rows, width])) = planes.get(place) else {
+                    return SfaTensor::ABSENT;
+                };
                 let (dtype, _) =
                     DTYPES.into_iter().find(|&(_, dtype)| dtype == plane.dtype).expect("all are listed");
-                let shape = [pages, config.topology.block_size(), plane.width, 0];
-                SfaTensor { dtype, axes: 3, shape, ..SfaTensor::ABSENT }
+                SfaTensor { dtype, axes: 3, shape: [pages, rows, width, 0], ..SfaTensor::ABSENT }
             })
         };
-        let main = describe(&mut config.main_planes(), blocks);
-        let index = describe(&mut config.index_planes(), blocks * indexer.pages_per_block());
+        let [main, index] = config.cache_shapes(blocks)?.map(describe);
         // SAFETY: the module's contract.
         unsafe { SfaCache { struct_size: 0, main, index }.write(out) }
     })

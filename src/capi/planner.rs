@@ -131,7 +131,8 @@ impl SfaPlanner {
         // SAFETY: promised by the caller.
         for (rank, list) in unsafe { array("split", batch.split, self.pcp) }?.iter().enumerate() {
             let (name, len) = (format_args!("split[{rank}].rows"), list.num_rows);
-            ensure!(len <= 2 * limit, name, "{len} are more than two for each of {limit} requests");
+            let most = self.planner.max_rows();
+            ensure!(len <= most, name, "{len} rows exceed the limit of {most}");
             // SAFETY: promised by the caller.
             let rows = unsafe { array(name, list.rows, len) }?.iter();
             split.push(Vec::from_iter(rows.map(|&SfaRow { request, start_pos, len }| Row {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use strum::{Display, EnumString, IntoStaticStr, VariantArray, VariantNames};
 
 use super::LayerConfig;
+use crate::error::{Result, ensure_size};
 use crate::memory::DType;
 use crate::topology::{Axis, Sharding};
 
@@ -109,6 +110,12 @@ impl CacheLayout {
         self.planes().map(|plane| plane.row_bytes()).sum()
     }
 
+    /// The shape of a plane that holds `blocks` block ids.
+    pub fn shape(&self, plane: Plane, blocks: usize) -> [usize; 3] {
+        let pages_per_block = self.sharding.pages_per_block();
+        [blocks * pages_per_block, self.sharding.block_rows() / pages_per_block, plane.width]
+    }
+
     /// The bytes that one block id takes on each rank.
     pub fn block_bytes(&self) -> usize {
         self.row_bytes() * self.sharding.block_rows()
@@ -167,6 +174,14 @@ impl LayerConfig {
     /// The tensors of the indexer cache: the keys, and with int8 an f16 scale for each.
     pub fn index_planes(&self) -> impl Iterator<Item = Plane> + Clone + use<> {
         self.index_layout().planes()
+    }
+
+    /// The tensors of a layer's main cache and of its indexer cache, with their shapes for `blocks` block ids.
+    pub fn cache_shapes(&self, blocks: usize) -> Result<[Vec<(Plane, [usize; 3])>; 2]> {
+        ensure_size("blocks", blocks, self.topology.indexer_sharding().max_blocks())?;
+        let shapes =
+            |cache: CacheLayout| cache.planes().map(|plane| (plane, cache.shape(plane, blocks))).collect();
+        Ok([self.main_layout(), self.index_layout()].map(shapes))
     }
 
     /// The bytes that one block id takes on each rank, in a layer's main cache and in its indexer cache.

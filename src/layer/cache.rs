@@ -1,9 +1,9 @@
 //! One layer's paged caches on one rank.
 
 use super::Layer;
-use crate::error::{Result, ensure_size};
+use crate::config::Plane;
+use crate::error::Result;
 use crate::memory::{Buffer, View};
-use crate::plan::Plane;
 
 /// Borrowed caches. Each tensor is `[pages, block_size, width]`.
 #[derive(Clone, Copy, Debug)]
@@ -39,18 +39,14 @@ impl PagedCache {
 impl Layer {
     /// Allocates one layer's caches for `blocks` block ids. Their contents are unspecified.
     pub fn allocate_cache(&mut self, blocks: usize, has_indexer: bool) -> Result<PagedCache> {
-        let (config, indexer) = (self.config, self.config.topology.indexer_sharding());
-        ensure_size("blocks", blocks, indexer.max_blocks())?;
-        let main = config.main_planes().map(|plane| (plane, blocks));
-        let index = config
-            .index_planes()
-            .filter(|_| has_indexer)
-            .map(|plane| (plane, blocks * indexer.pages_per_block()));
-        let block_size = config.topology.block_size();
-        let allocate = |(plane, pages): (Plane, usize)| {
+        let [main, mut index] = self.config.cache_shapes(blocks)?;
+        if !has_indexer {
+            index.clear();
+        }
+        let allocate = |&(plane, [pages, block_size, _]): &(Plane, [usize; 3])| {
             Ok((plane, pages, self.backend.allocate(pages * block_size * plane.row_bytes())?))
         };
-        let planes = main.chain(index).map(allocate).collect::<Result<_>>()?;
-        Ok(PagedCache { block_size, main_planes: config.main_planes().count(), planes })
+        let planes = main.iter().chain(&index).map(allocate).collect::<Result<_>>()?;
+        Ok(PagedCache { block_size: self.config.topology.block_size(), main_planes: main.len(), planes })
     }
 }

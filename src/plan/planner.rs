@@ -59,6 +59,11 @@ impl Planner {
         taken.and_then(|()| step.finish()).inspect_err(|_| step.clear())
     }
 
+    /// The most rows that [`use_rows`](Self::use_rows) takes for one PCP rank.
+    pub fn max_rows(&self) -> usize {
+        self.step.limits.row_capacity(&self.step.topology)
+    }
+
     /// The rows of a PCP rank, in the order of its tokens. Empty if there is no such rank.
     pub fn rows(&self, pcp_rank: usize) -> &[Row] {
         if pcp_rank < self.step.topology.pcp() { self.step.rows(pcp_rank) } else { &[] }

@@ -2,20 +2,33 @@
 
 use serde_json::Value;
 
-use crate::program::run;
+use crate::program::{run, run_with_input};
 
 const UPSTREAM: &str = "--routes gather --query-split off";
 
-fn json(arguments: &str) -> Value {
-    let finished = run(arguments);
-    assert_eq!(finished.status, 0, "{}", finished.stderr);
-    serde_json::from_str(&finished.stdout).unwrap()
+/// Each step with its model, and the least gain over vllm-ascend's way on the step's own topology.
+const STEPS: [(&str, &str, f64); 6] = [
+    ("prefill16k", "deepseek-v3.2", 3.0),
+    ("prefill16k-tp16", "deepseek-v3.2", 11.0),
+    ("prompt8k-tp16", "glm-5.2", 6.0),
+    ("decode256", "deepseek-v3.2", 2.0),
+    ("verify64-tp16", "glm-5.2", 4.0),
+    ("verify1-tp16", "glm-5.2", 0.95),
+];
+
+fn batch(step: &str) -> Value {
+    let path = format!("{}/tests/data/steps/{step}.json", env!("CARGO_MANIFEST_DIR"));
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+fn explain(step: &str, model: &str, options: &str) -> Vec<Vec<Value>> {
+    explain_batch(&batch(step), model, options)
 }
 
 /// Each rank's operations.
-fn explain(step: &str, model: &str, options: &str) -> Vec<Vec<Value>> {
-    let report =
-        json(&format!("plan tests/data/steps/{step}.json --explain --json --model {model} {options}"));
+fn explain_batch(batch: &Value, model: &str, options: &str) -> Vec<Vec<Value>> {
+    let arguments = format!("plan - --explain --json --model {model} {options}");
+    let report = run_with_input(&arguments, batch.to_string()).json();
     report["ranks"].as_array().unwrap().iter().map(|rank| rank["ops"].as_array().unwrap().clone()).collect()
 }
 
@@ -82,18 +95,36 @@ fn layer_us(ranks: &[Vec<Value>], is_upstream: bool) -> f64 {
 
 #[test]
 fn the_default_plan_beats_vllm_ascends_way_at_the_published_prices() {
-    for (step, model, least) in [
-        ("prefill16k", "deepseek-v3.2", 3.0),
-        ("prefill16k-tp16", "deepseek-v3.2", 11.0),
-        ("prompt8k-tp16", "glm-5.2", 6.0),
-        ("decode256", "deepseek-v3.2", 2.0),
-        ("verify64-tp16", "glm-5.2", 4.0),
-        ("verify1-tp16", "glm-5.2", 0.95),
-    ] {
+    for (step, model, least) in STEPS {
         let ours = layer_us(&explain(step, model, ""), false);
         let upstream = layer_us(&explain(step, model, UPSTREAM), true);
         println!("{step}: {ours:.0} us against {upstream:.0} us, {:.2}x", upstream / ours);
         assert!(upstream / ours >= least, "{step}: {ours} us against {upstream} us");
+    }
+}
+
+/// The same devices and DCP, divided in every way between TP and PCP.
+fn layouts(step: &str) -> impl Iterator<Item = Value> {
+    let batch = batch(step);
+    let devices = ["tp", "pcp"].map(|size| batch["parallel"][size].as_u64().unwrap()).iter().product::<u64>();
+    (1..=devices).filter(move |tp| devices % tp == 0).map(move |tp| {
+        let mut batch = batch.clone();
+        batch["parallel"]["tp"] = tp.into();
+        batch["parallel"]["pcp"] = (devices / tp).into();
+        batch
+    })
+}
+
+#[test]
+fn the_default_plan_loses_on_no_layout_of_the_same_devices() {
+    for (step, model, _) in STEPS {
+        for batch in layouts(step) {
+            let ours = layer_us(&explain_batch(&batch, model, ""), false);
+            let upstream = layer_us(&explain_batch(&batch, model, UPSTREAM), true);
+            let layout = format!("{step} on TP{}/PCP{}", batch["parallel"]["tp"], batch["parallel"]["pcp"]);
+            println!("{layout}: {ours:.0} us against {upstream:.0} us, {:.2}x", upstream / ours);
+            assert!(upstream / ours >= 0.9, "{layout}: {ours} us against {upstream} us");
+        }
     }
 }
 
@@ -144,7 +175,8 @@ fn the_older_policies_take_no_newer_optimisation_unless_asked() {
 #[test]
 fn a_given_figure_replaces_its_part_of_the_model() {
     let cost = |options: &str| {
-        json(&format!("plan tests/data/steps/prompt8k-tp16.json --cost --json --model glm-5.2 {options}"))
+        run(&format!("plan tests/data/steps/prompt8k-tp16.json --cost --json --model glm-5.2 {options}"))
+            .json()
     };
     assert_eq!(cost("--link-gb-per-s 0.01")["collectives"][0], 0);
     assert_eq!(cost("--collective-latency-us 1e6")["collectives"][0], 0);

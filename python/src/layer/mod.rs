@@ -17,7 +17,7 @@ use state::Shared;
 use crate::config::LayerConfig;
 use crate::convert::{self, choice, optional_size, record, size};
 use crate::device::{Stream, cpu};
-use crate::error::{detached, require, text_of};
+use crate::error::{detached, invalid, raise, require, text_of};
 use crate::planner::Planner;
 use crate::tensor::{Library, check_writable, optional_view};
 
@@ -96,18 +96,18 @@ impl Layer {
         library: &str,
     ) -> PyResult<Bound<'py, PyAny>> {
         let library = choice("library", library, &[("torch", Library::Torch), ("numpy", Library::Numpy)])?;
-        let (config, topology) = (self.0.config, self.0.config.topology);
-        let (blocks, index_pages) =
-            (size("num_blocks", num_blocks)?, topology.indexer_sharding().pages_per_block());
-        let most = (1 << 31) / (index_pages * topology.block_size());
-        require!((1..=most).contains(&blocks), "num_blocks", "must be from 1 to {most}, got {blocks}");
-        let tensors = |planes: &mut dyn Iterator<Item = Plane>, pages| {
-            let shape = |plane: Plane| [pages, topology.block_size(), 1, plane.width];
-            let zeros = planes.map(|plane| library.zeros(py, self.0.device, plane.dtype, &shape(plane)));
-            PyTuple::new(py, zeros.collect::<PyResult<Vec<_>>>()?)
+        let [main, indexer] =
+            self.0.config.cache_shapes(size("num_blocks", num_blocks)?).map_err(|error| match error {
+                Error::Invalid { reason, .. } => invalid("num_blocks", reason),
+                other => raise(other),
+            })?;
+        let tensors = |planes: &[(Plane, [usize; 3])]| {
+            let zeros = |&(plane, [pages, rows, width]): &(Plane, [usize; 3])| {
+                library.zeros(py, self.0.device, plane.dtype, &[pages, rows, 1, width])
+            };
+            PyTuple::new(py, planes.iter().map(zeros).collect::<PyResult<Vec<_>>>()?)
         };
-        let indexer = tensors(&mut config.index_planes().filter(|_| has_indexer), blocks * index_pages)?;
-        record(py, "Cache", (tensors(&mut config.main_planes(), blocks)?, indexer))
+        record(py, "Cache", (tensors(&main)?, tensors(if has_indexer { &indexer } else { &[] })?))
     }
 
     /// Sets aside the workspace and the operators' scratch for every step within the limits. Returns their bytes.

@@ -144,7 +144,8 @@ impl Builder<'_> {
         let setting = self.setting;
         let division = pass.division;
         let bytes = |held| division.bytes(&setting.config, &setting.records, held);
-        let tiles = Tiles::fit_in_slices(tokens.most(), division.slices, self.strategy.rooms.attention, bytes);
+        let tiles =
+            Tiles::fit_in_slices(tokens.most(), division.slices, self.strategy.rooms.attention, bytes);
         let first_queries = if pass.sends_early { Tenure::EarlyQueries } else { Tenure::Pass };
         let sets = [Buffers::new(self, first_queries), Buffers::new(self, Tenure::Pass)];
         let topology = self.topology;
