@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use super::arguments::{Growing, array, create, growing, required, unknown};
 use super::layer::SfaLayer;
 use super::{SfaStatus, destroy, guard};
-use crate::error::{Error, Result, ensure, ensure_size, reserve};
+use crate::error::{Error, Result, ensure, reserve};
 use crate::layer::Cache;
 use crate::memory::{Buffer, DType, Device, View};
 use crate::plan::Plane;

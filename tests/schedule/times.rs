@@ -93,13 +93,24 @@ fn layer_us(ranks: &[Vec<Value>], is_upstream: bool) -> f64 {
     ranks.iter().map(rank_us).fold(0.0, f64::max)
 }
 
+/// The order when the stages are called one by one, as in the plugin: the top-k is whole before any attention.
+fn staged(mut ranks: Vec<Vec<Value>>) -> Vec<Vec<Value>> {
+    for ops in &mut ranks {
+        let first_attend = ops.iter().position(|op| op["op"] == "attend").unwrap_or(ops.len());
+        ops[first_attend..].sort_by_key(|op| op["stage"] != "select");
+    }
+    ranks
+}
+
 #[test]
 fn the_default_plan_beats_vllm_ascends_way_at_the_published_prices() {
     for (step, model, least) in STEPS {
-        let ours = layer_us(&explain(step, model, ""), false);
         let upstream = layer_us(&explain(step, model, UPSTREAM), true);
-        println!("{step}: {ours:.0} us against {upstream:.0} us, {:.2}x", upstream / ours);
-        assert!(upstream / ours >= least, "{step}: {ours} us against {upstream} us");
+        let ops = explain(step, model, "");
+        for (calls, ours) in [("forward", layer_us(&ops, false)), ("stages", layer_us(&staged(ops), false))] {
+            println!("{step} by {calls}: {ours:.0} us against {upstream:.0} us, {:.2}x", upstream / ours);
+            assert!(upstream / ours >= least, "{step} by {calls}: {ours} us against {upstream} us");
+        }
     }
 }
 
@@ -119,7 +130,7 @@ fn layouts(step: &str) -> impl Iterator<Item = Value> {
 fn the_default_plan_loses_on_no_layout_of_the_same_devices() {
     for (step, model, _) in STEPS {
         for batch in layouts(step) {
-            let ours = layer_us(&explain_batch(&batch, model, ""), false);
+            let ours = layer_us(&staged(explain_batch(&batch, model, "")), false);
             let upstream = layer_us(&explain_batch(&batch, model, UPSTREAM), true);
             let layout = format!("{step} on TP{}/PCP{}", batch["parallel"]["tp"], batch["parallel"]["pcp"]);
             println!("{layout}: {ours:.0} us against {upstream:.0} us, {:.2}x", upstream / ours);
