@@ -75,4 +75,8 @@ impl Store for MemoryStore {
         };
         Ok(keys.iter().zip(buffers).map(get).collect())
     }
+
+    fn size(&self, key: &str) -> Option<usize> {
+        self.read().get(key).map(Vec::len)
+    }
 }

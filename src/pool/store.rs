@@ -122,6 +122,11 @@ pub trait Store: Send + Sync {
 
     /// Reads each value into the start of its buffer, and gives its size. A value that does not fit is an error.
     fn get(&self, keys: &Keys, buffers: &mut [&mut [u8]]) -> Result<Vec<Result<usize>>>;
+
+    /// The size of a key's value, if the store can tell. It is asked only to explain a read that failed.
+    fn size(&self, _key: &str) -> Option<usize> {
+        None
+    }
 }
 
 /// Checks a caller's batch.

@@ -7,7 +7,9 @@ use std::ptr;
 
 use libloading::Library;
 
-use super::MooncakeOptions;
+use super::codes::check;
+use super::device::{Acl, Context, Npu};
+use super::options::MooncakeOptions;
 use crate::error::{Error, Result, reserve};
 use crate::pool::Keys;
 
@@ -34,6 +36,8 @@ pub(super) struct Api {
     ) -> c_int,
     get:
         unsafe extern "C" fn(Handle, *const Text, *const *mut c_void, *const usize, usize, *mut i64) -> c_int,
+    size: unsafe extern "C" fn(Handle, Text) -> i64,
+    acl: Option<Acl>,
 }
 
 impl Api {
@@ -51,8 +55,18 @@ impl Api {
                 exists: *library.get("mooncake_store_batch_is_exist")?,
                 put: *library.get("mooncake_store_batch_put_from")?,
                 get: *library.get("mooncake_store_batch_get_into")?,
+                size: *library.get("mooncake_store_get_size")?,
+                acl: Acl::linked_by(&library),
             })
         }
+    }
+
+    /// The NPU that a client will need, if any. Call it on the user's thread.
+    ///
+    /// A build for NPUs installs its `ascend` transport for every protocol that has one, unless TCP is forced.
+    pub fn npu_for(&self, options: &MooncakeOptions) -> Result<Option<Npu>> {
+        let needed = options.moves_values() && std::env::var_os("MC_FORCE_TCP").is_none();
+        self.acl.filter(|_| needed).map(|acl| acl.choose(options.npu)).transpose()
     }
 }
 
@@ -60,15 +74,16 @@ impl Api {
 pub(super) struct Client {
     api: Api,
     handle: Handle,
+    context: Option<Context>,
     /// Registered whenever it is not empty.
-    pub staging: Vec<u8>,
+    staging: Box<dyn AsMut<[u8]>>,
 }
 
-// SAFETY: Mooncake's client is not tied to the thread that made it.
+// SAFETY: neither Mooncake's client, nor an NPU context, nor the memory is tied to the thread that made it.
 unsafe impl Send for Client {}
 
 impl Client {
-    pub fn connect(api: Api, options: &MooncakeOptions) -> Result<Self> {
+    pub fn connect(api: Api, options: &MooncakeOptions, npu: Option<Npu>) -> Result<Self> {
         let text =
             |field, value: &str| CString::new(value).map_err(|_| Error::invalid(field, "contains a NUL"));
         let host = text("local_host", &options.local_host)?;
@@ -76,40 +91,63 @@ impl Client {
         let protocol = text("protocol", &options.protocol)?;
         let devices = text("devices", &options.devices)?;
         let master = text("master", &options.master)?;
+        let lent = options.lent_bytes as u64;
+        let buffer = if options.moves_values() { options.buffer_bytes as u64 } else { 0 };
+        let context = npu.map(Npu::open).transpose()?;
         // SAFETY: the call has no preconditions.
         let handle = unsafe { (api.create)() };
         if handle.is_null() {
             return Err(Error::Store("Mooncake could not create a client".into()));
         }
-        let client = Self { api, handle, staging: Vec::new() };
+        let client = Self { api, handle, context, staging: Box::new([]) };
         let [host, metadata, protocol, devices, master] =
             [&host, &metadata, &protocol, &devices, &master].map(|text| text.as_ptr());
         // SAFETY: the handle is live, and the strings outlive the call, which keeps none of them.
-        let code = unsafe {
-            (api.setup)(handle, host, metadata, options.lent_bytes as u64, 0, protocol, devices, master)
-        };
+        let code = unsafe { (api.setup)(handle, host, metadata, lent, buffer, protocol, devices, master) };
         check(&format!("connecting to {}", options.master), code.into()).map(|_| client)
+    }
+
+    /// Prepares this thread for calls into Mooncake.
+    pub fn enter(&self) -> Result<()> {
+        self.context.as_ref().map_or(Ok(()), Context::enter)
+    }
+
+    pub fn staging(&mut self) -> &mut [u8] {
+        (*self.staging).as_mut()
     }
 
     /// Makes the staging memory at least this large.
     pub fn reserve(&mut self, bytes: usize) -> Result<()> {
-        if bytes <= self.staging.len() {
+        if bytes <= self.staging().len() {
             return Ok(());
         }
-        if !self.staging.is_empty() {
+        if !self.staging().is_empty() {
             // SAFETY: the handle is live, and this address is registered.
-            let code = unsafe { (self.api.unregister)(self.handle, self.staging.as_mut_ptr().cast()) };
+            let code = unsafe { (self.api.unregister)(self.handle, self.staging().as_mut_ptr().cast()) };
             check("unregistering memory", code.into())?;
-            self.staging = Vec::new();
+            self.staging = Box::new([]);
         }
         let bytes = bytes.next_power_of_two();
-        let mut staging = reserve(bytes, "Mooncake's staging memory")?;
-        staging.resize(bytes, 0);
+        let mut staging: Box<dyn AsMut<[u8]>> = match &self.context {
+            Some(context) => Box::new(context.pin(bytes)?),
+            None => {
+                let mut memory = reserve::<u8>(bytes, "Mooncake's staging memory")?;
+                memory.resize(bytes, 0);
+                Box::new(memory)
+            }
+        };
+        let address = (*staging).as_mut().as_mut_ptr();
         // SAFETY: the memory stays allocated, at this address, until it is unregistered or the client destroyed.
-        let code = unsafe { (self.api.register)(self.handle, staging.as_mut_ptr().cast(), bytes) };
+        let code = unsafe { (self.api.register)(self.handle, address.cast(), bytes) };
         check("registering memory", code.into())?;
         self.staging = staging;
         Ok(())
+    }
+
+    /// The size of the first key's value.
+    pub fn size(&mut self, keys: &Keys) -> Result<usize> {
+        // SAFETY: the handle is live, and the key is a C string.
+        check("size", unsafe { (self.api.size)(self.handle, keys.terminated(0).as_ptr().cast()) })
     }
 
     pub fn exists(&mut self, keys: &Keys) -> Result<Vec<c_int>> {
@@ -132,26 +170,27 @@ impl Client {
         Ok(codes.into_iter().map(|code| check("put", code.into()).map(drop)).collect())
     }
 
-    /// Gets values into the same places.
-    pub fn get(&mut self, keys: &Keys, sizes: &[usize]) -> Result<Vec<Result<usize>>> {
+    /// Gets values into the same places. Returns the size of each, or its error code.
+    pub fn get(&mut self, keys: &Keys, sizes: &[usize]) -> Result<Vec<i64>> {
         let (names, buffers, mut codes) = (names(keys), self.buffers(keys, sizes), vec![-1; keys.len()]);
         let (names, buffers, results) = (names.as_ptr(), buffers.as_ptr(), codes.as_mut_ptr());
         // SAFETY: all arrays have an entry for each key, and the buffers are registered, writable and disjoint.
         let code =
             unsafe { (self.api.get)(self.handle, names, buffers, sizes.as_ptr(), keys.len(), results) };
-        check("get", code.into())?;
-        Ok(codes.into_iter().map(|code| check("get", code)).collect())
+        check("get", code.into()).map(|_| codes)
     }
 
     fn buffers(&mut self, keys: &Keys, sizes: &[usize]) -> Vec<*mut c_void> {
-        assert!(sizes.len() == keys.len() && sizes.iter().sum::<usize>() <= self.staging.len());
+        assert!(sizes.len() == keys.len() && sizes.iter().sum::<usize>() <= self.staging().len());
         let place = |next: &mut *mut u8, &size| Some(std::mem::replace(next, next.wrapping_add(size)).cast());
-        sizes.iter().scan(self.staging.as_mut_ptr(), place).collect()
+        sizes.iter().scan(self.staging().as_mut_ptr(), place).collect()
     }
 }
 
 impl Drop for Client {
     fn drop(&mut self) {
+        // Without its context Mooncake still stops its threads, which is all that can be done then.
+        self.enter().ok();
         // SAFETY: the handle is live and not used again. The staging memory is freed afterwards.
         unsafe { (self.api.destroy)(self.handle) }
     }
@@ -159,19 +198,4 @@ impl Drop for Client {
 
 fn names(keys: &Keys) -> Vec<Text> {
     (0..keys.len()).map(|index| keys.terminated(index).as_ptr().cast()).collect()
-}
-
-/// A result that is not negative, or what the code means.
-pub(super) fn check(action: &str, code: i64) -> Result<usize> {
-    usize::try_from(code).map_err(|_| {
-        let meaning = match code {
-            -200 => " (no space: every value is leased, or no client lends memory)",
-            -600 => " (an invalid argument, or a value larger than expected)",
-            -704 => " (the key does not exist)",
-            -800 => " (the transfer failed: the client that lent the memory may be gone)",
-            -900 => " (the master cannot be reached)",
-            _ => "",
-        };
-        Error::Store(format!("Mooncake: {action} failed with code {code}{meaning}"))
-    })
 }

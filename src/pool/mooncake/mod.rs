@@ -5,68 +5,27 @@
 
 #[allow(unsafe_code)]
 mod client;
+mod codes;
+#[allow(unsafe_code)]
+mod device;
 mod library;
+mod options;
 
 use std::net::TcpStream;
-use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, TryRecvError, channel};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use self::client::Client;
+pub use self::options::MooncakeOptions;
 use super::store::{batches, ensure_one_each};
 use super::{Keys, Presence, Store};
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result};
 
 /// Mooncake's TCP queue to a peer is bounded: 1024 transfers at once pass, and 4096 partly fail.
 const MAX_TRANSFER_KEYS: usize = 512;
 const MAX_TRANSFER_BYTES: usize = 64 << 20;
 const MAX_EXISTS_KEYS: usize = 16_384;
-
-/// How to reach a Mooncake store.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct MooncakeOptions {
-    /// The master's `HOST:PORT`.
-    pub master: String,
-    /// The name under which other clients reach this one. Default `127.0.0.1`; change it to lend to other hosts.
-    pub local_host: String,
-    /// The transfer engine's metadata service. Default `P2PHANDSHAKE`, which needs none.
-    pub metadata_server: String,
-    /// Mooncake's transport. Default `tcp`. `rpc_only` starts none, which is enough for lookups.
-    pub protocol: String,
-    /// The RDMA devices. Default none.
-    pub devices: String,
-    /// The memory that this client lends to the store. Default 0: some other client must lend.
-    pub lent_bytes: usize,
-    /// The longest wait for one batch, and for connecting. Default 10 s.
-    pub timeout: Duration,
-    /// `libmooncake_store.so` or its folder. By default `ASCEND_SFA_MOONCAKE_LIBRARY` names it; failing that, it is
-    /// sought on the loader's path, then in the `mooncake` package of `python3`.
-    pub library: Option<PathBuf>,
-}
-
-impl MooncakeOptions {
-    /// The defaults, for the master at `HOST:PORT` or `mooncake://HOST:PORT`.
-    pub fn new(address: &str) -> Result<Self> {
-        let master = address.strip_prefix("mooncake://").unwrap_or(address).trim_end_matches('/');
-        let valid = master.rsplit_once(':').is_some_and(|(host, port)| {
-            let is_host = |c: char| c.is_ascii_alphanumeric() || ".-_:[]%".contains(c);
-            !host.is_empty() && host.chars().all(is_host) && port.parse::<u16>().is_ok_and(|port| port > 0)
-        });
-        ensure!(valid, "store", "expected mooncake://HOST:PORT, got {address:?}");
-        Ok(Self {
-            master: master.to_owned(),
-            local_host: "127.0.0.1".into(),
-            metadata_server: "P2PHANDSHAKE".into(),
-            protocol: "tcp".into(),
-            devices: String::new(),
-            lent_bytes: 0,
-            timeout: Duration::from_secs(10),
-            library: None,
-        })
-    }
-}
 
 /// A client of a Mooncake store. Threads may share it, and take turns.
 ///
@@ -79,15 +38,18 @@ pub struct MooncakeStore {
 
 impl MooncakeStore {
     /// Loads the library and connects. [`Error::Unavailable`] is about the library, [`Error::Store`] the master.
+    ///
+    /// For the `ascend` transport, call it on a thread that has set its NPU, or name [one](MooncakeOptions::npu).
     pub fn connect(options: &MooncakeOptions) -> Result<Self> {
-        let (api, timeout) = (library::load(options.library.as_deref())?, options.timeout);
-        let (action, options) = (format!("connecting to {}", options.master), options.clone());
+        options.check_tenant()?;
+        let api = library::load(options.library.as_deref())?;
+        let npu = api.npu_for(options)?;
+        let timeout = options.timeout;
+        let action = format!("connecting to {}", options.master);
+        let options = options.clone();
         let client = within(timeout, &action, move || {
-            // Mooncake would retry a dead address for over a minute, and then not say why.
-            let unreachable =
-                |error| Error::Store(format!("no Mooncake master at {}: {error}", options.master));
-            TcpStream::connect(&options.master).map_err(unreachable)?;
-            Client::connect(api, &options)
+            reach(&options)?;
+            Client::connect(api, &options, npu)
         })??;
         let (sender, home) = channel();
         sender.send(client).ok();
@@ -97,6 +59,62 @@ impl MooncakeStore {
     fn turn(&self) -> Turn<'_> {
         Turn { home: self.home.lock().unwrap_or_else(PoisonError::into_inner), timeout: self.timeout }
     }
+
+    /// Reads one batch. Returns the size of each value, or its error code.
+    fn get_batch(&self, keys: Keys, buffers: &mut [&mut [u8]]) -> Result<Vec<i64>> {
+        let sizes: Vec<_> = buffers.iter().map(|buffer| buffer.len()).collect();
+        let mut turn = self.turn();
+        let codes = turn.call("get", move |client| {
+            client.reserve(sizes.iter().sum())?;
+            client.get(&keys, &sizes)
+        })?;
+        turn.staging(|staging| {
+            let mut start = 0;
+            for (buffer, &code) in buffers.iter_mut().zip(&codes) {
+                let size = usize::try_from(code).unwrap_or(0).min(buffer.len());
+                buffer[..size].copy_from_slice(&staging[start..][..size]);
+                start += buffer.len();
+            }
+        })?;
+        Ok(codes)
+    }
+
+    /// Reads once more the values whose codes say that it may help.
+    fn retry(&self, keys: &Keys, buffers: &mut [&mut [u8]], codes: &mut [i64]) {
+        let failed: Vec<_> = (0..codes.len()).filter(|&index| codes::is_transient(codes[index])).collect();
+        if failed.is_empty() {
+            return;
+        }
+        let buffers = buffers.iter_mut().zip(&*codes).filter(|(_, code)| codes::is_transient(**code));
+        let mut buffers: Vec<_> = buffers.map(|(buffer, _)| &mut **buffer).collect();
+        // If this fails as a whole, the first codes still explain it, and the other values are good.
+        if let Ok(again) = self.get_batch(keys.pick(failed.clone()), &mut buffers) {
+            failed.into_iter().zip(again).for_each(|(index, code)| codes[index] = code);
+        }
+    }
+}
+
+/// Checks that something listens. Mooncake would retry a dead address for over a minute, and then not say why.
+fn reach(options: &MooncakeOptions) -> Result<()> {
+    let (server, endpoints) = options.endpoints();
+    // All at once, so that a member that is silent does not use up the time of those that answer.
+    let (sender, outcomes) = channel();
+    for endpoint in endpoints {
+        let (sender, endpoint) = (sender.clone(), endpoint.to_owned());
+        spawn(move || {
+            let outcome = TcpStream::connect(&endpoint).map_err(|error| format!("{endpoint}: {error}"));
+            sender.send(outcome).ok();
+        })?;
+    }
+    drop(sender);
+    let mut failures = Vec::new();
+    for outcome in outcomes {
+        match outcome {
+            Ok(_) => return Ok(()),
+            Err(failure) => failures.push(failure),
+        }
+    }
+    Err(Error::Store(format!("no {server} at {}", failures.join("; "))))
 }
 
 /// One thread's exclusive use of the client.
@@ -124,7 +142,7 @@ impl Turn<'_> {
     ) -> Result<T> {
         let (mut client, hand_back) = self.take()?;
         within(self.timeout, action, move || {
-            let result = work(&mut client);
+            let result = client.enter().and_then(|()| work(&mut client));
             hand_back(client);
             result
         })?
@@ -133,7 +151,7 @@ impl Turn<'_> {
     /// Lends the staging memory, which involves no call into Mooncake.
     fn staging<T>(&mut self, work: impl FnOnce(&mut [u8]) -> T) -> Result<T> {
         let (mut client, hand_back) = self.take()?;
-        let result = work(&mut client.staging);
+        let result = work(client.staging());
         hand_back(client);
         Ok(result)
     }
@@ -145,12 +163,15 @@ fn within<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T> {
     let (sender, result) = channel();
-    let thread = std::thread::Builder::new().name("mooncake".into());
-    let started = thread.spawn(move || drop(sender.send(work())));
-    started.map_err(|error| Error::Store(format!("cannot start a thread for Mooncake: {error}")))?;
+    spawn(move || drop(sender.send(work())))?;
     result
         .recv_timeout(timeout)
         .map_err(|_| Error::Store(format!("Mooncake: {action} got no answer in {timeout:?}")))
+}
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let started = std::thread::Builder::new().name("mooncake".into()).spawn(work);
+    started.map(drop).map_err(|error| Error::Store(format!("cannot start a thread for Mooncake: {error}")))
 }
 
 impl Store for MooncakeStore {
@@ -161,7 +182,7 @@ impl Store for MooncakeStore {
             let codes = self.turn().call("exists", move |client| client.exists(&batch))?;
             // One code for all keys is about the store, and is worth explaining.
             if let Some(&code) = codes.first().filter(|&first| codes.iter().all(|code| code == first)) {
-                client::check("exists", code.into())?;
+                codes::check("exists", code.into())?;
             }
             answers.extend(codes.into_iter().map(Presence::from_code));
         }
@@ -193,22 +214,18 @@ impl Store for MooncakeStore {
         let sizes: Vec<_> = buffers.iter().map(|buffer| buffer.len()).collect();
         let mut results = Vec::with_capacity(keys.len());
         for batch in batches(&sizes, MAX_TRANSFER_KEYS, MAX_TRANSFER_BYTES) {
-            let (keys, sizes, mut turn) =
-                (keys.pick(batch.clone()), sizes[batch.clone()].to_vec(), self.turn());
-            let read = turn.call("get", move |client| {
-                client.reserve(sizes.iter().sum())?;
-                client.get(&keys, &sizes)
-            })?;
-            turn.staging(|staging| {
-                buffers[batch].iter_mut().zip(&read).fold(0, |start, (buffer, result)| {
-                    let size = result.as_ref().map_or(0, |&size| size.min(buffer.len()));
-                    buffer[..size].copy_from_slice(&staging[start..][..size]);
-                    start + buffer.len()
-                })
-            })?;
-            results.extend(read);
+            let keys = keys.pick(batch.clone());
+            let buffers = &mut buffers[batch];
+            let mut codes = self.get_batch(keys.clone(), buffers)?;
+            self.retry(&keys, buffers, &mut codes);
+            results.extend(codes.into_iter().map(|code| codes::check("get", code)));
         }
         Ok(results)
+    }
+
+    fn size(&self, key: &str) -> Option<usize> {
+        let keys = Keys::new([key]).ok()?;
+        self.turn().call("size", move |client| client.size(&keys)).ok()
     }
 }
 
