@@ -90,6 +90,12 @@
 
 #define SFA_DTYPE_I8 4
 
+// Keys and values that do not depend on TP, PCP, DCP, the interleave or the indexer shards.
+#define SFA_KEYS_PORTABLE 1
+
+// The caches include an MTP layer, so the last chunk of a hit is not loaded, and must be computed again.
+#define SFA_KEYS_DRAFT_LAYERS 2
+
 // Ranks with the same tokens and different heads.
 #define SFA_AXIS_TP 0
 
@@ -488,7 +494,31 @@ typedef struct SfaBatch {
     const struct SfaRowList *split;
 } SfaBatch;
 
-// A request's prefix, and where this rank keeps it. A chunk is `block_size * dcp` tokens.
+// How to reach a Mooncake store. Null and zero ask for the defaults.
+typedef struct SfaMooncakeOptions {
+    size_t struct_size;
+    // "HOST:PORT", or "etcd://HOST:PORT;HOST:PORT...". Required.
+    const char *master;
+    // The name by which other clients reach this one. Default "127.0.0.1".
+    const char *local_host;
+    // Default "tcp". vllm-ascend lends its memory over "ascend".
+    const char *protocol;
+    // Default "P2PHANDSHAKE".
+    const char *metadata_server;
+    // vllm-ascend's `tenant_id`. Any but "default" is refused, since Mooncake's C interface has no other.
+    const char *tenant;
+    // The NPU of the "ascend" transport. By default it is the calling thread's.
+    const uint32_t *npu;
+    // The memory that this client lends to the store.
+    size_t lent_bytes;
+    // The memory through which values on disk are read. Default 128 MiB.
+    size_t buffer_bytes;
+    // The longest wait for one batch. Default 10 s.
+    uint32_t timeout_ms;
+} SfaMooncakeOptions;
+
+// A request's prefix, and where this rank keeps it.
+// A chunk is `block_size * dcp` tokens, or `block_size` with `SFA_KEYS_PORTABLE`.
 typedef struct SfaPrefix {
     size_t struct_size;
     // The model's name or path.
@@ -502,7 +532,7 @@ typedef struct SfaPrefix {
     // The positions to save or load, rounded down to chunks. A lookup reads neither these nor later fields.
     size_t start;
     size_t end;
-    // The request's blocks, one for each chunk.
+    // The request's blocks, one for each `block_size * dcp` tokens.
     const int32_t *block_ids;
     size_t num_blocks;
     // The caches of the stage's layers, in order.
@@ -511,6 +541,15 @@ typedef struct SfaPrefix {
     // The number of the first of those layers in the whole model. Only layerwise keys name it.
     size_t first_layer;
 } SfaPrefix;
+
+// How far a lookup or a load got.
+typedef struct SfaPoolResult {
+    size_t struct_size;
+    // A lookup's hit, which is the `end` to load. After a load, the leading tokens that every rank of the stage has.
+    size_t tokens;
+    // The key at which this rank stopped and why, as a C string. It is empty if there is none.
+    char miss[512];
+} SfaPoolResult;
 
 // The sizes of a topology. Each is 1 by default, unless it says otherwise.
 typedef struct SfaTopologySizes {
@@ -724,6 +763,9 @@ SfaStatus sfa_store_mooncake(const char *master,
                              uint32_t timeout_ms,
                              struct SfaStore **out);
 
+// Connects to a Mooncake store over any of its transports.
+SfaStatus sfa_store_mooncake_with(const struct SfaMooncakeOptions *options, struct SfaStore **out);
+
 void sfa_store_destroy(struct SfaStore *store);
 
 // Stores the tokens of the leading chunks whose keys all exist, for the layer's layout. A store that fails is a miss.
@@ -732,9 +774,23 @@ SfaStatus sfa_pool_lookup(const struct SfaLayer *layer,
                           const struct SfaPrefix *prefix,
                           size_t *hit_tokens);
 
+// `sfa_pool_lookup` under `keys`, which is 0 or `SFA_KEYS` values joined by `|`. It also says what ended the hit.
+SfaStatus sfa_pool_lookup_with(const struct SfaLayer *layer,
+                               const struct SfaStore *store,
+                               const struct SfaPrefix *prefix,
+                               uint32_t keys,
+                               struct SfaPoolResult *out);
+
 // Saves the chunks that this rank is the writer of, unless they exist. It joins no collective.
 // `SFA_STATUS_STORE` says that a put failed; the layer is unharmed.
 SfaStatus sfa_pool_save(struct SfaLayer *layer, const struct SfaStore *store, const struct SfaPrefix *prefix);
+
+// `sfa_pool_save` under `keys`. With `SFA_KEYS_PORTABLE`, DCP and an interleave below the block size, it gathers
+// each block to its writer, so every rank of the stage must call it.
+SfaStatus sfa_pool_save_with(struct SfaLayer *layer,
+                             const struct SfaStore *store,
+                             const struct SfaPrefix *prefix,
+                             uint32_t keys);
 
 // Loads this rank's pages, and stores how many leading tokens every rank of the stage now has. All must call it.
 // A value that is gone or has the wrong size is no error: it cuts that count back to its chunk.
@@ -742,6 +798,13 @@ SfaStatus sfa_pool_load(struct SfaLayer *layer,
                         const struct SfaStore *store,
                         const struct SfaPrefix *prefix,
                         size_t *tokens);
+
+// `sfa_pool_load` under `keys`. It also says what this rank could not load, and the likely cause of a wrong size.
+SfaStatus sfa_pool_load_with(struct SfaLayer *layer,
+                             const struct SfaStore *store,
+                             const struct SfaPrefix *prefix,
+                             uint32_t keys,
+                             struct SfaPoolResult *out);
 
 // Checks the sizes.
 SfaStatus sfa_topology_create(const struct SfaTopologySizes *sizes, struct SfaTopology **out);

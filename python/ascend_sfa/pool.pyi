@@ -18,6 +18,8 @@ class KeySpace:
         kv_heads: int = 1,
         max_model_len: int | None = None,
         cache_family: str | None = None,
+        portable: bool = False,
+        draft_layers: bool = False,
     ) -> Self: ...
     @property
     def chunk_tokens(self) -> int: ...
@@ -63,7 +65,16 @@ class Store:
     def memory() -> Store: ...
     @staticmethod
     def mooncake(
-        master: str, *, local_host: str = "127.0.0.1", lent_bytes: int = 0, timeout: float = 10.0
+        master: str,
+        *,
+        local_host: str = "127.0.0.1",
+        lent_bytes: int = 0,
+        timeout: float = 10.0,
+        protocol: str = "tcp",
+        npu: int | None = None,
+        metadata_server: str = "P2PHANDSHAKE",
+        buffer_bytes: int | None = None,
+        tenant: str = "default",
     ) -> Store: ...
     def exists(self, keys: Sequence[str]) -> list[int]: ...
 

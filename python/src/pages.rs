@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use ascend_sfa::Error;
 use ascend_sfa::layer::{self, Pages};
 use ascend_sfa::pool::{self, Keys, MemoryStore, MooncakeOptions, MooncakeStore, Presence, Prompt};
 use pyo3::prelude::*;
 
 use crate::convert::{optional_size, size};
-use crate::error::{detached, guarded, invalid};
+use crate::error::{OrRaise, detached, guarded, invalid};
 use crate::layer::{Layer, Planes};
 use crate::pool::{KeySpace, Miss, prompt};
 use crate::tensor::check_outputs;
@@ -24,19 +25,36 @@ impl Store {
         Self(Box::new(MemoryStore::new()))
     }
 
-    /// A TCP client of the Mooncake master at `HOST:PORT`. `timeout` bounds each batch, in seconds.
+    /// A client of the Mooncake master at `HOST:PORT` or `etcd://HOST:PORT`. `timeout` bounds each batch, in seconds.
+    ///
+    /// `protocol="ascend"` reads what vllm-ascend lends, on the calling thread's NPU unless `npu` names one.
     #[staticmethod]
-    #[pyo3(signature = (master, *, local_host="127.0.0.1", lent_bytes=0, timeout=10.0))]
+    #[pyo3(signature = (
+        master, *, local_host="127.0.0.1", lent_bytes=0, timeout=10.0, protocol="tcp", npu=None,
+        metadata_server="P2PHANDSHAKE", buffer_bytes=None, tenant="default",
+    ))]
+    #[allow(clippy::too_many_arguments)]
     fn mooncake(
         py: Python<'_>,
         master: &str,
         local_host: &str,
         lent_bytes: i64,
         timeout: f64,
+        protocol: &str,
+        npu: Option<i64>,
+        metadata_server: &str,
+        buffer_bytes: Option<i64>,
+        tenant: &str,
     ) -> PyResult<Self> {
         let mut options = guarded(|| MooncakeOptions::new(master))?;
-        (options.local_host, options.lent_bytes) = (local_host.into(), size("lent_bytes", lent_bytes)?);
+        options.local_host = local_host.into();
+        options.lent_bytes = size("lent_bytes", lent_bytes)?;
         options.timeout = Duration::try_from_secs_f64(timeout).map_err(|error| invalid("timeout", error))?;
+        options.protocol = protocol.into();
+        options.npu = npu.map(u32::try_from).transpose().map_err(|error| invalid("npu", error))?;
+        options.metadata_server = metadata_server.into();
+        options.buffer_bytes = optional_size("buffer_bytes", buffer_bytes)?.unwrap_or(options.buffer_bytes);
+        options.tenant = tenant.into();
         detached(py, || Ok(Self(Box::new(MooncakeStore::connect(&options)?))))
     }
 
@@ -53,7 +71,7 @@ impl Store {
 
 /// Positions `start` to `end` of a request, rounded down to chunks, in one rank's `caches`: one for each layer.
 ///
-/// `block_ids` has a block for each chunk. Only layerwise keys name `first_layer`.
+/// `block_ids` has a block for each block size times DCP tokens. Only layerwise keys name `first_layer`.
 #[pyclass(module = "ascend_sfa.pool", frozen)]
 pub(crate) struct Prefix {
     space: pool::KeySpace,
@@ -81,8 +99,9 @@ impl Prefix {
     ) -> PyResult<Self> {
         let prompt = prompt(prompt_tokens, hashes)?;
         let tokens = size("start", start)?..optional_size("end", end)?.unwrap_or(prompt.tokens());
-        let block_ids =
-            block_ids.extract().map_err(|_| invalid("block_ids", "expected a list of int32 values"))?;
+        let block_ids = block_ids
+            .extract()
+            .or_raise(block_ids.py(), |_| Error::invalid("block_ids", "expected a list of int32 values"))?;
         Ok(Self {
             space: space.0.clone(),
             prompt,
@@ -93,7 +112,10 @@ impl Prefix {
         })
     }
 
-    /// Saves the chunks that the layer's rank is the writer of, unless they exist. It joins no collective.
+    /// Saves the chunks that the layer's rank is the writer of, unless they exist.
+    ///
+    /// It joins no collective, except for portable keys under DCP with an interleave below the block size. Every
+    /// rank of the stage must then call it.
     ///
     /// Returns the values written, and the put that failed, if any.
     fn save(&self, py: Python<'_>, layer: &Layer, store: &Store) -> PyResult<(usize, Option<Miss>)> {

@@ -2,24 +2,41 @@
 
 use ascend_sfa::Error;
 use ascend_sfa::pool::{self, Keys, Part, Presence, Prompt};
-use pyo3::exceptions::PyException;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyInt, PyList, PyString};
 
 use crate::config::LayerConfig;
 use crate::convert::{optional_size, size, type_name};
-use crate::error::{guarded, invalid, require};
+use crate::error::{OrRaise, describe, guarded, invalid, raise, require};
+use crate::pickle::{Constructor, Recipe};
 use crate::topology::Topology;
 
 /// The keys of one model on one topology, or for the caches of a `LayerConfig`.
+///
+/// `portable` keys and values do not depend on TP, PCP, DCP, the interleave or the indexer shards, and a chunk is
+/// one block. `draft_layers` says that the caches include an MTP layer: a hit's last chunk is then computed again.
 #[pyclass(module = "ascend_sfa.pool", frozen)]
-pub(crate) struct KeySpace(pub(crate) pool::KeySpace);
+pub(crate) struct KeySpace(pub(crate) pool::KeySpace, Arguments);
+
+/// What a key space was made from, for pickling.
+struct Arguments {
+    model: String,
+    layout: Py<PyAny>,
+    format: String,
+    layers: Option<usize>,
+    kv_heads: usize,
+    max_model_len: Option<usize>,
+    cache_family: Option<String>,
+    portable: bool,
+    draft_layers: bool,
+}
 
 #[pymethods]
 impl KeySpace {
     #[new]
-    #[pyo3(signature = (model, layout, *, format="no_pcp", layers=None, kv_heads=1, max_model_len=None, cache_family=None))]
+    #[pyo3(signature = (model, layout, *, format="no_pcp", layers=None, kv_heads=1, max_model_len=None, cache_family=None, portable=false, draft_layers=false))]
+    #[allow(clippy::too_many_arguments)]
     fn new(
         model: &str,
         layout: &Bound<'_, PyAny>,
@@ -28,6 +45,8 @@ impl KeySpace {
         kv_heads: i64,
         max_model_len: Option<i64>,
         cache_family: Option<&str>,
+        portable: bool,
+        draft_layers: bool,
     ) -> PyResult<Self> {
         let (layers, kv_heads) = (optional_size("layers", layers)?, size("kv_heads", kv_heads)?);
         let max_model_len = optional_size("max_model_len", max_model_len)?;
@@ -42,15 +61,44 @@ impl KeySpace {
                 ));
             }
         };
-        guarded(|| {
+        let space = guarded(|| {
             let space = space.with_format(format.parse()?)?.with_kv_heads(kv_heads)?;
             let space = layers.into_iter().try_fold(space, pool::KeySpace::layerwise)?;
             let space = max_model_len.into_iter().try_fold(space, pool::KeySpace::with_max_model_len)?;
-            cache_family.into_iter().try_fold(space, pool::KeySpace::with_family).map(Self)
-        })
+            let space = cache_family.into_iter().try_fold(space, pool::KeySpace::with_family)?;
+            let space = if portable { space.portable()? } else { space };
+            Ok(if draft_layers { space.with_draft_layers() } else { space })
+        })?;
+        let arguments = Arguments {
+            model: model.to_owned(),
+            layout: layout.clone().unbind(),
+            format: format.to_owned(),
+            layers,
+            kv_heads,
+            max_model_len,
+            cache_family: cache_family.map(str::to_owned),
+            portable,
+            draft_layers,
+        };
+        Ok(Self(space, arguments))
     }
 
-    /// The tokens of one chunk: block size times DCP.
+    fn __reduce__<'py>(&self, py: Python<'py>) -> Recipe<'py> {
+        let Self(_, given) = self;
+        Constructor::of::<Self>(py)
+            .with("model", &given.model)?
+            .with("layout", &given.layout)?
+            .with("format", &given.format)?
+            .with("layers", given.layers)?
+            .with("kv_heads", given.kv_heads)?
+            .with("max_model_len", given.max_model_len)?
+            .with("cache_family", &given.cache_family)?
+            .with("portable", given.portable)?
+            .with("draft_layers", given.draft_layers)?
+            .recipe()
+    }
+
+    /// The tokens of one chunk: block size times DCP, or the block size for portable keys.
     #[getter]
     fn chunk_tokens(&self) -> usize {
         self.0.chunk_tokens()
@@ -79,10 +127,9 @@ impl KeySpace {
         let hit = guarded(|| {
             self.0.lookup_with(&prompt, local_tokens, |keys| {
                 ask(exists, keys).map_err(|error| {
-                    let cause = Error::Store(error.to_string());
                     // Ctrl-C is not a fault of the store.
-                    interrupt = Some(error).filter(|error| !error.is_instance_of::<PyException>(exists.py()));
-                    cause
+                    let cause = describe(exists.py(), &error).map_err(|raised| interrupt = Some(raised));
+                    Error::Store(cause.unwrap_or_default())
                 })
             })
         })?;
@@ -92,15 +139,15 @@ impl KeySpace {
 
 pub(crate) fn prompt(tokens: i64, hashes: &Bound<'_, PyAny>) -> PyResult<Prompt> {
     let tokens = size("prompt_tokens", tokens)?;
-    let wrong = || invalid("hashes", "expected a list of hex strings, or one of bytes");
-    let items: Vec<Bound<'_, PyAny>> = hashes.extract().map_err(|_| wrong())?;
+    let wrong = || Error::invalid("hashes", "expected a list of hex strings, or one of bytes");
+    let items: Vec<Bound<'_, PyAny>> = hashes.extract().or_raise(hashes.py(), |_| wrong())?;
     if items.first().is_some_and(|first| first.is_instance_of::<PyBytes>()) {
         let raw = items.iter().map(|hash| Some(hash.cast::<PyBytes>().ok()?.as_bytes()));
-        let raw = raw.collect::<Option<Vec<_>>>().ok_or_else(wrong)?;
+        let raw = raw.collect::<Option<Vec<_>>>().ok_or_else(|| raise(wrong()))?;
         guarded(|| Prompt::new(tokens, raw))
     } else {
         let hex = items.iter().map(|hash| hash.cast::<PyString>().ok()?.to_str().ok());
-        let hex = hex.collect::<Option<Vec<_>>>().ok_or_else(wrong)?;
+        let hex = hex.collect::<Option<Vec<_>>>().ok_or_else(|| raise(wrong()))?;
         guarded(|| Prompt::from_hex(tokens, hex))
     }
 }
@@ -140,7 +187,7 @@ impl Hit {
         self.0.tokens
     }
 
-    /// The tokens that need not be computed, beyond those cached locally.
+    /// The tokens that need not be computed, beyond those cached locally. The next step starts after them.
     #[getter]
     fn new_tokens(&self) -> usize {
         self.0.new_tokens
@@ -158,7 +205,8 @@ impl Hit {
     }
 }
 
-/// The key at which a lookup, load or save stopped, and why: `absent`, a `store error`, or a wrong size.
+/// The key at which a lookup, load or save stopped, and why: `absent`, a `store error`, or a wrong size
+/// with its likely cause.
 #[pyclass(module = "ascend_sfa.pool", frozen, get_all)]
 pub(crate) struct Miss {
     chunk: usize,
@@ -177,7 +225,7 @@ impl From<&pool::Miss> for Miss {
             Part::Layer(layer) => (None, Some(layer)),
         };
         let (chunk, dcp, head) = (miss.chunk, miss.key.dcp, miss.key.head);
-        Self { chunk, pp_rank, layer, dcp, head, key: miss.key.to_string(), reason: miss.reason.to_string() }
+        Self { chunk, pp_rank, layer, dcp, head, key: miss.key.to_string(), reason: miss.explanation() }
     }
 }
 

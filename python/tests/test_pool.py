@@ -1,6 +1,8 @@
 """The pool lookup, against upstream's recorded keys and hits."""
 
+import copy
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -75,11 +77,29 @@ def test_an_interrupt_is_not_swallowed():
 
 
 @pytest.mark.parametrize(
+    "options",
+    [
+        {"format": "with_pcp", "kv_heads": 2, "max_model_len": 300, "cache_family": "c4"},
+        {"portable": True, "draft_layers": True, "layers": 3},
+    ],
+)
+def test_a_key_space_pickles_and_copies(options):
+    space = KeySpace("org/m", Topology(2, 1, 2), **options)
+    hashes = [bytes([chunk]) for chunk in range(512 // space.chunk_tokens)]
+
+    def behaviour(space):
+        return space.keys(512, hashes), space.lookup(512, hashes, lambda keys: [1] * len(keys)).new_tokens
+
+    assert behaviour(pickle.loads(pickle.dumps(space))) == behaviour(copy.deepcopy(space)) == behaviour(space)
+
+
+@pytest.mark.parametrize(
     ("call", "field"),
     [
         (lambda: KeySpace("m", (2, 1, 2)), "layout"),
         (lambda: KeySpace("m", Topology(), format="old"), "format"),
         (lambda: KeySpace("m", Topology(), layers=-1), "layers"),
+        (lambda: KeySpace("m", Topology(), portable=True, cache_family="c4"), "cache_family"),
         (lambda: SPACE.keys(256, ["ab", "cd"]), "hashes"),
         (lambda: SPACE.keys(512, ["ab", b"cd"]), "hashes"),
         (lambda: SPACE.keys(512, "ab"), "hashes"),

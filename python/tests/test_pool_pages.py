@@ -5,7 +5,7 @@ import torch
 from oracle import fixture
 from serving import Rank, config_for, on_every_rank
 
-from ascend_sfa import InvalidArgumentError, Topology
+from ascend_sfa import InvalidArgumentError, Topology, UnsupportedError
 from ascend_sfa.pool import KeySpace, Prefix, Store
 
 FOUR = Topology(2, 2, 4, block_size=16, indexer_shards=2)
@@ -50,6 +50,43 @@ def test_a_loaded_prefix_continues_like_a_computed_one_and_ends_at_a_missing_sha
         assert all(map(torch.equal, theirs, ours))
 
 
+def deploy(topology, store, **keys):
+    """Loads what the store has of 200 tokens, checks the rest, and saves. Returns each rank's load."""
+    request = fixture("dsv32_real_dims", torch.bfloat16)
+    config = config_for(request, topology)
+    space = KeySpace("m", config, **keys)
+    hashes = [bytes([end]) for end in range(space.chunk_tokens, 201, space.chunk_tokens)]
+    hit = space.lookup(200, hashes, store.exists)
+
+    def serve(rank):
+        cache = rank.new_cache()
+        blocks = list(reversed(range(rank.num_blocks)))[::2]
+        tokens, miss = Prefix(space, 200, hashes, blocks, [cache], end=hit.hit_tokens).load(rank.layer, store)
+        rank.check(*forward(rank, cache, tokens, 200 - tokens))
+        Prefix(space, 200, hashes, blocks, [cache]).save(rank.layer, store)
+        return tokens, miss and miss.reason
+
+    return on_every_rank(request, config, serve)
+
+
+@pytest.mark.parametrize(("draft_layers", "loaded"), [(False, 192), (True, 176)])
+def test_portable_keys_load_under_another_layout(draft_layers, loaded):
+    store = Store.memory()
+    keys = {"portable": True, "draft_layers": draft_layers}
+    saver = Topology(2, 2, 4, block_size=16, interleave=4, indexer_shards=2)
+    assert deploy(saver, store, **keys) == [(0, None)] * 4
+    assert deploy(Topology(2, 1, 2, block_size=16), store, **keys) == [(loaded, None)] * 2
+
+
+def test_a_hit_that_cannot_load_names_the_other_dcp():
+    store = Store.memory()
+    deploy(Topology(2, 1, 2, block_size=16), store)
+    deploy(Topology(block_size=16), store)
+    [(tokens, reason)] = deploy(Topology(block_size=16), store)
+    assert tokens == 16
+    assert "DCP = 2 instead of 1" in reason
+
+
 def test_keys_of_another_layout_and_bad_addresses_are_refused():
     request = fixture("dsv32_real_dims", torch.bfloat16)
     rank = Rank(request, config_for(request, Topology(block_size=64), kv_cache="int8"))
@@ -58,3 +95,7 @@ def test_keys_of_another_layout_and_bad_addresses_are_refused():
         prefix.save(rank.layer, Store.memory())
     with pytest.raises(InvalidArgumentError, match="HOST:PORT"):
         Store.mooncake("no port")
+    with pytest.raises(UnsupportedError, match="default tenant"):
+        Store.mooncake("127.0.0.1:1", tenant="team-a")
+    with pytest.raises(InvalidArgumentError, match="npu"):
+        Store.mooncake("127.0.0.1:1", npu=-1)

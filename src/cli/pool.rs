@@ -11,14 +11,22 @@ use serde::{Deserialize, Serialize};
 
 use super::json::{self, Whole};
 use super::output::write_json;
+use crate::config::CacheFormat;
 use crate::error::{Error, Result, ensure};
-use crate::pool::{Hit, Key, KeySpace, Miss, MooncakeOptions, MooncakeStore, Part, Presence, Prompt, Reason};
+use crate::memory::DType;
+use crate::pool::{
+    Hit, Key, KeySpace, Miss, MooncakeOptions, MooncakeStore, Part, Presence, Prompt, Reason, RowFormats,
+};
 use crate::topology::Topology;
 
 const CASE_HELP: &str = r#"FILE describes a deployment and a prompt, with a hash for each whole chunk of block_size x dcp tokens:
   {"config": {"model": "org/DeepSeek-V3.2", "tp": 2, "dcp": 2}, "prompt_tokens": 600, "hashes": ["c0ffee", "decade"]}
-Optional: format (no_pcp, with_pcp) and layerwise; in config, pcp, pp, block_size, mla, kv_heads, layers,
+Optional: format (no_pcp, with_pcp), layerwise, draft_layers and portable, which takes a hash for each block; in
+config, pcp, pp, block_size, interleave, indexer_shards, dtype, kv_cache, index_cache, mla, kv_heads, layers,
 max_model_len and cache_family."#;
+
+const TENANT_NOTE: &str = "Mooncake's C interface sees only the default tenant, so keys that were stored under \
+    another tenant_id look absent";
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -47,7 +55,7 @@ struct LookupArgs {
     /// A file of the keys that exist, one a line
     #[arg(long, value_name = "LIST", group = "source")]
     keys: Option<PathBuf>,
-    /// A Mooncake master to ask. ASCEND_SFA_MOONCAKE_LIBRARY names libmooncake_store.so if it is not found
+    /// A Mooncake master to ask, or etcd://HOST:PORT. ASCEND_SFA_MOONCAKE_LIBRARY names libmooncake_store.so if it is not found
     #[arg(long, value_name = "mooncake://HOST:PORT", group = "source")]
     store: Option<String>,
     /// Tokens that are already cached on the device
@@ -69,6 +77,8 @@ struct Case {
     hashes: Vec<String>,
     format: Option<String>,
     layerwise: Option<bool>,
+    portable: Option<bool>,
+    draft_layers: Option<bool>,
     // A line of the test data may keep its name and its answers.
     #[serde(default, rename = "id")]
     _id: IgnoredAny,
@@ -89,11 +99,33 @@ struct Config {
     dcp: Option<Whole<usize>>,
     pp: Option<Whole<usize>>,
     block_size: Option<Whole<usize>>,
+    interleave: Option<Whole<usize>>,
+    indexer_shards: Option<Whole<usize>>,
+    dtype: Option<String>,
+    kv_cache: Option<String>,
+    index_cache: Option<String>,
     mla: Option<bool>,
     kv_heads: Option<Whole<usize>>,
     layers: Option<Whole<usize>>,
     max_model_len: Option<Whole<usize>>,
     cache_family: Option<String>,
+}
+
+impl Config {
+    fn row_formats(&self) -> Result<RowFormats> {
+        let name = self.dtype.as_deref().unwrap_or("bf16");
+        let dtype = name.parse::<DType>().ok().filter(|dtype| dtype.is_float());
+        let dtype = dtype
+            .ok_or_else(|| Error::invalid("dtype", format_args!("must be bf16, f16 or f32, got {name:?}")))?;
+        let format = |field, name: &Option<String>| {
+            let name = name.as_deref().unwrap_or("auto");
+            let unknown = |_| Error::invalid(field, format_args!("must be auto or int8, got {name:?}"));
+            name.parse::<CacheFormat>().map_err(unknown)
+        };
+        let kv_cache = format("kv_cache", &self.kv_cache)?;
+        let index_cache = format("index_cache", &self.index_cache)?;
+        Ok(RowFormats { dtype, kv_cache, index_cache })
+    }
 }
 
 impl Case {
@@ -112,8 +144,10 @@ impl Case {
         let block_size = or(config.block_size, 128);
         let topology = Topology::new(or(config.tp, 1), or(config.pcp, 1), or(config.dcp, 1))?
             .with_replicas(or(config.pp, 1), 1)?
-            .with_blocks(block_size, block_size)?;
+            .with_blocks(block_size, or(config.interleave, block_size))?
+            .with_indexer_shards(or(config.indexer_shards, 1))?;
         let mut space = KeySpace::new(&config.model, topology)?
+            .with_row_formats(config.row_formats()?)
             .with_format(self.format.as_deref().map(str::parse).transpose()?.unwrap_or_default())?
             .with_max_model_len(or(config.max_model_len, usize::MAX))?;
         match config.mla {
@@ -128,6 +162,12 @@ impl Case {
         }
         if let Some(family) = &config.cache_family {
             space = space.with_family(family)?;
+        }
+        if self.portable == Some(true) {
+            space = space.portable()?;
+        }
+        if self.draft_layers == Some(true) {
+            space = space.with_draft_layers();
         }
         let prompt = Prompt::from_hex(self.prompt_tokens.0, &self.hashes)?;
         space.check(&prompt)?;
@@ -150,7 +190,12 @@ fn lookup(args: &LookupArgs, out: &mut dyn Write) -> anyhow::Result<()> {
     let (space, prompt) = Case::read(&args.file)?;
     let (hit, note) = match &args.keys {
         Some(list) => in_list(args, list, &space, &prompt)?,
-        None => (in_store(args, &space, &prompt)?, None),
+        None => {
+            let hit = in_store(args, &space, &prompt)?;
+            let empty =
+                hit.tokens == 0 && hit.miss.as_ref().is_some_and(|miss| miss.reason == Reason::Absent);
+            (hit, empty.then(|| TENANT_NOTE.to_owned()))
+        }
     };
     let first_missing = hit.miss.as_ref().map(Missing::from);
     if args.json {
@@ -252,7 +297,7 @@ struct Missing {
 }
 
 impl From<&Miss> for Missing {
-    fn from(Miss { chunk, key, reason }: &Miss) -> Self {
+    fn from(Miss { chunk, key, reason, .. }: &Miss) -> Self {
         let (pp_rank, layer) = match key.part {
             Part::Stage(stage) => (Some(stage), None),
             Part::Layer(layer) => (None, Some(layer)),

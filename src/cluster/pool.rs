@@ -44,10 +44,11 @@ impl Cluster {
         if hit.new_tokens == 0 {
             return Ok(Loaded { tokens: cached, miss: hit.miss });
         }
-        self.requests.reserve(&[(request, hit.tokens - cached)], self.config.limits.max_model_len)?;
+        let usable = space.usable_tokens(hit.tokens);
+        self.requests.reserve(&[(request, usable - cached)], self.config.limits.max_model_len)?;
         let load = |layer: &mut Layer, pages: &Pages<'_>| layer.load_own_pages(pages, space, store);
         let least = self.each_rank(request, prompt, cached..hit.tokens, load).map(|ranks| {
-            let whole = Loaded { tokens: hit.tokens, miss: hit.miss };
+            let whole = Loaded { tokens: usable, miss: hit.miss };
             let least = ranks
                 .into_iter()
                 .fold(whole, |least, own| if own.tokens < least.tokens { own } else { least });
@@ -79,7 +80,7 @@ impl Cluster {
         work: impl Fn(&mut Layer, &Pages<'_>) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         let block_ids = &self.requests.get(request)?.blocks;
-        threads::each(self.ranks.iter_mut(), None, |_, rank| {
+        threads::each(self.ranks.iter_mut(), self.hub.as_deref(), |_, rank| {
             PagedCache::with_all(&rank.caches, |caches| {
                 work(
                     &mut rank.layer,

@@ -5,6 +5,10 @@ use std::str::FromStr;
 
 use crate::error::{Error, Result};
 
+/// The `cache_role` of every sharded key, and of a main cache's portable one.
+pub(super) const KV_ROLE: &str = "kv";
+pub(super) const INDEXER_ROLE: &str = "indexer";
+
 /// Which generation of vllm-ascend's keys to use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -45,7 +49,7 @@ pub struct Key {
     pub model: String,
     /// The PCP rank, which only [`KeyFormat::WithPcp`] has.
     pub pcp: Option<usize>,
-    /// The shard of the main cache.
+    /// The shard of the main cache: 0 for portable keys.
     pub dcp: usize,
     /// The KV head rank: 0 for MLA.
     pub head: usize,
@@ -53,7 +57,7 @@ pub struct Key {
     pub part: Part,
     /// vLLM's cache group.
     pub group: usize,
-    /// `kv` for attention caches.
+    /// `kv` for attention caches, or `indexer` for the portable key of an indexer cache.
     pub role: String,
     /// The layout of the value: `default` is vllm-ascend's.
     pub family: String,

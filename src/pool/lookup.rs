@@ -3,13 +3,17 @@
 use std::fmt;
 use std::ops::Range;
 
+use super::family::PORTABLE_PREFIX;
+use super::key::INDEXER_ROLE;
 use super::store::complete;
 use super::{Key, KeySpace, Keys, Part, Presence, Prompt, Store};
+use crate::config::MAX_POSITIONS;
 use crate::error::{Error, Result, ensure};
-use crate::plan::MAX_POSITIONS;
 
+/// A window has up to this many chunks for each one that was found before it.
+const WINDOW_GROWTH: usize = 16;
 /// A window stops growing at this many keys, which still fit the CPU's cache. It always has a whole chunk.
-const MAX_WINDOW_KEYS: usize = 2048;
+const MAX_WINDOW_KEYS: usize = 4096;
 
 /// The result of a lookup.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,7 +21,8 @@ const MAX_WINDOW_KEYS: usize = 2048;
 pub struct Hit {
     /// The tokens of the leading chunks whose keys all exist.
     pub tokens: usize,
-    /// The tokens that need not be computed, beyond those cached locally. One always runs, to produce logits.
+    /// The tokens that need not be computed, beyond those cached locally. One always runs, to produce logits,
+    /// and with draft layers so does the last chunk of the hit.
     pub new_tokens: usize,
     /// What ended the hit, unless that was the prompt's end or `max_model_len`.
     pub miss: Option<Miss>,
@@ -33,6 +38,18 @@ pub struct Miss {
     pub key: Key,
     /// What was wrong with it.
     pub reason: Reason,
+    /// For a value of the wrong size, what probably stored it.
+    pub likely_cause: Option<String>,
+}
+
+impl Miss {
+    /// The reason, followed by its likely cause if there is one.
+    pub fn explanation(&self) -> String {
+        match &self.likely_cause {
+            Some(cause) => format!("{}; {cause}", self.reason),
+            None => self.reason.to_string(),
+        }
+    }
 }
 
 /// Why a key was of no use.
@@ -82,7 +99,14 @@ impl fmt::Display for Miss {
             Part::Stage(stage) => write!(f, "PP stage {stage}")?,
             Part::Layer(layer) => write!(f, "layer {layer}")?,
         }
-        write!(f, ", DCP shard {}, head rank {}: {}", self.key.dcp, self.key.head, self.reason)
+        if !self.key.family.starts_with(PORTABLE_PREFIX) {
+            write!(f, ", DCP shard {}, head rank {}", self.key.dcp, self.key.head)?;
+        } else if self.key.role == INDEXER_ROLE {
+            f.write_str(", indexer cache")?;
+        } else {
+            f.write_str(", main cache")?;
+        }
+        write!(f, ": {}", self.explanation())
     }
 }
 
@@ -96,8 +120,9 @@ impl KeySpace {
 
     /// [`lookup`](Self::lookup) with any function that does what [`Store::exists`] does.
     ///
-    /// Asking takes a lease, and leases past a miss pin values that nobody can use. So the windows of chunks start
-    /// at one and double, and a hit of `n` chunks asks for at most `2n + 1`.
+    /// Asking takes a lease, and leases past a miss pin values that this prompt cannot use, while each call is a
+    /// round trip. So the windows of chunks start at one and grow sixteenfold: a hit of `n` chunks asks for at most
+    /// `17n + 1`.
     pub fn lookup_with(
         &self,
         prompt: &Prompt,
@@ -116,9 +141,13 @@ impl KeySpace {
         };
         let prefixes = self.prefixes();
         let widest = (MAX_WINDOW_KEYS / prefixes.len()).max(1);
-        let (mut keys, mut start, mut miss) = (Keys::default(), 0, None);
+        let first = self.lag();
+        let mut keys = Keys::default();
+        let mut start = first;
+        let mut miss = None;
         while start < chunks && miss.is_none() {
-            let window = start..chunks.min(start + widest.min(start + 1));
+            let width = (WINDOW_GROWTH * (start - first)).clamp(1, widest);
+            let window = start..chunks.min(start + width);
             self.expand(&mut keys, &prefixes, prompt, window.clone());
             let gap = match complete(&keys, exists(&keys)) {
                 Ok(answers) => self.first_gap(&answers, window.len()),
@@ -126,13 +155,20 @@ impl KeySpace {
             };
             miss = gap.map(|(offset, row, reason)| {
                 let chunk = start + offset;
-                Miss { chunk, key: self.row_key(row, prompt.hash(chunk)), reason }
+                Miss { chunk, key: self.row_key(row, prompt.hash(chunk)), reason, likely_cause: None }
             });
             start = window.end;
         }
-        let tokens = miss.as_ref().map_or(chunks, |miss| miss.chunk) * self.chunk_tokens();
-        let new_tokens = tokens.min(prompt.tokens().saturating_sub(1)).saturating_sub(local_tokens);
+        let end = miss.as_ref().map_or(chunks, |miss| miss.chunk);
+        let tokens = if end > first { end * self.chunk_tokens() } else { 0 };
+        let usable = self.usable_tokens(tokens).min(prompt.tokens().saturating_sub(1));
+        let new_tokens = usable.saturating_sub(local_tokens);
         Ok(Hit { tokens, new_tokens, miss })
+    }
+
+    /// The tokens that a hit of this length loads.
+    pub(crate) fn usable_tokens(&self, hit_tokens: usize) -> usize {
+        if self.draft_layers { hit_tokens.saturating_sub(self.chunk_tokens()) } else { hit_tokens }
     }
 
     /// The window's keys, in the order of [`keys`](Self::keys).

@@ -1,12 +1,13 @@
 //! A prompt as the pool sees it: a length, and a hash for each whole chunk.
 
 use super::Keys;
+use crate::config::MAX_POSITIONS;
 use crate::error::{Result, ensure};
-use crate::plan::MAX_POSITIONS;
 
 const MAX_HASH_BYTES: usize = 256;
 
-/// A prompt's length and the chained hashes of its whole chunks, each of `block_size x DCP` tokens.
+/// A prompt's length and the chained hashes of its whole chunks, each of
+/// [`chunk_tokens`](super::KeySpace::chunk_tokens).
 ///
 /// Hashes are opaque. Each must identify its chunk and all tokens before it, as vLLM's block hashes do.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,28 +1,51 @@
 //! Which keys a deployment has for each chunk, and which rank writes each.
 
+use super::family::{self, RowFormats};
+use super::key::{INDEXER_ROLE, KV_ROLE};
 use super::{Key, KeyFormat, Keys, Part, Prompt};
+use crate::config::{CacheKind, LayerConfig, MAX_WIDTH};
 use crate::error::{Error, Result, ensure, ensure_size};
-use crate::memory::DType;
-use crate::plan::{CacheFormat, LayerConfig, MAX_WIDTH};
 use crate::topology::Topology;
 
-const UPSTREAM_FAMILY: &str = "default";
+/// The caches that have a portable key each, in the order of those keys.
+pub(super) const CACHES: [CacheKind; 2] = [CacheKind::Main, CacheKind::Index];
 const MAX_NAME_BYTES: usize = 255;
 const MAX_CHUNK_KEYS: usize = 1 << 18;
+const PORTABLE_HAS_A_FAMILY: &str = "cannot be set for portable keys, which name their own";
 
 /// The keys of one model on one topology.
 ///
-/// PCP divides computation and DCP divides storage, so a chunk has a key for each pipeline stage (or layer), DCP
-/// shard and KV head rank, and PCP adds none.
+/// By default a chunk is `block_size x DCP` tokens, with a key for each pipeline stage (or layer), DCP shard and KV
+/// head rank. PCP divides computation and not storage, so it adds none. See also [`portable`](Self::portable).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KeySpace {
     model: String,
-    pub(super) topology: Topology,
+    topology: Topology,
     format: KeyFormat,
-    family: String,
+    family: Family,
+    formats: RowFormats,
     heads: usize,
     pub(crate) layers: Option<usize>,
     pub(super) max_model_len: usize,
+    pub(super) draft_layers: bool,
+}
+
+/// Where the `cache_family` field comes from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Family {
+    Upstream,
+    OfLayout,
+    Named(String),
+    Portable,
+}
+
+/// What a value holds of its layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Content {
+    /// One rank's pages of both caches.
+    Shard { dcp: usize, head: usize },
+    /// All rows of one cache.
+    Whole(CacheKind),
 }
 
 impl KeySpace {
@@ -34,10 +57,12 @@ impl KeySpace {
             model: name.to_owned(),
             topology,
             format: KeyFormat::default(),
-            family: UPSTREAM_FAMILY.to_owned(),
+            family: Family::Upstream,
+            formats: RowFormats::UPSTREAM,
             heads: 1,
             layers: None,
             max_model_len: usize::MAX,
+            draft_layers: false,
         })
     }
 
@@ -45,7 +70,29 @@ impl KeySpace {
     pub fn for_layer(model: &str, config: &LayerConfig) -> Result<Self> {
         config.check()?;
         let space = Self::new(model, config.topology)?.with_max_model_len(config.limits.max_model_len)?;
-        space.with_family(&family_of(config))
+        Ok(space.with_row_formats(RowFormats::of(config)))
+    }
+
+    pub(crate) fn with_row_formats(self, formats: RowFormats) -> Self {
+        Self { family: Family::OfLayout, formats, ..self }
+    }
+
+    /// Keys and values that do not depend on TP, PCP, DCP, the interleave or the indexer shards.
+    ///
+    /// A chunk is then one block of tokens, with a key for each of its two caches in each stage (or layer).
+    /// vllm-ascend does not read these. A space made by [`new`](Self::new) is for unquantised bf16 caches.
+    pub fn portable(self) -> Result<Self> {
+        ensure!(!matches!(self.family, Family::Named(_)), "cache_family", "{PORTABLE_HAS_A_FAMILY}");
+        Self { family: Family::Portable, ..self }.checked()
+    }
+
+    /// Says that the caches include an MTP layer, whose row for a token is computed from the next token.
+    ///
+    /// A chunk's own hash does not cover that token for its last row. So the last chunk of a hit only vouches for
+    /// the one before it: it is not loaded, and is computed again. Portable keys also store each block under the
+    /// next block's hash, so that prompts which part at a block's end never share its value.
+    pub fn with_draft_layers(self) -> Self {
+        Self { draft_layers: true, ..self }
     }
 
     /// Sets the generation of keys.
@@ -56,13 +103,13 @@ impl KeySpace {
                 "use no_pcp; releases with that format size chunks wrongly under PCP",
             ));
         }
-        Ok(Self { format, ..self })
+        Self { format, ..self }.checked()
     }
 
     /// Gives each of the model's layers, over all pipeline stages, keys of its own.
     pub fn layerwise(self, layers: usize) -> Result<Self> {
         ensure_size("layers", layers, MAX_CHUNK_KEYS)?;
-        Self { layers: Some(layers), ..self }.bounded()
+        Self { layers: Some(layers), ..self }.checked()
     }
 
     /// For a model without MLA, whose KV heads are spread over the TP ranks.
@@ -75,7 +122,7 @@ impl KeySpace {
             "kv_heads",
             "fewer heads than TP = {tp} must divide it, got {kv_heads}"
         );
-        Self { heads, ..self }.bounded()
+        Self { heads, ..self }.checked()
     }
 
     /// Ends hits at the last whole chunk within this length. As in vllm-ascend, layerwise hits ignore it.
@@ -88,36 +135,56 @@ impl KeySpace {
     pub fn with_family(self, family: &str) -> Result<Self> {
         ensure_name("cache_family", family)?;
         ensure!(!family.contains('@'), "cache_family", "must not contain @, got {family:?}");
-        Ok(Self { family: family.to_owned(), ..self })
+        ensure!(!self.is_portable(), "cache_family", "{PORTABLE_HAS_A_FAMILY}");
+        Ok(Self { family: Family::Named(family.to_owned()), ..self })
     }
 
-    fn bounded(self) -> Result<Self> {
+    fn checked(self) -> Result<Self> {
         ensure_size("layers or pp x dcp x kv_heads", self.keys_per_chunk(), MAX_CHUNK_KEYS)?;
+        if self.is_portable() {
+            ensure!(self.format == KeyFormat::NoPcp, "format", "must be no_pcp for portable keys");
+            ensure!(self.heads == 1, "kv_heads", "must be 1 for portable keys, which are for MLA");
+        }
         Ok(self)
     }
 
-    /// The tokens of one chunk: `block_size x DCP`.
+    pub(super) fn is_portable(&self) -> bool {
+        self.family == Family::Portable
+    }
+
+    /// The tokens of one chunk: `block_size x DCP`, or `block_size` for portable keys.
     pub fn chunk_tokens(&self) -> usize {
-        self.topology.block_tokens()
+        if self.is_portable() { self.topology.block_size() } else { self.topology.block_tokens() }
     }
 
     /// The keys that must all exist for a chunk to count.
     pub fn keys_per_chunk(&self) -> usize {
-        self.layers.unwrap_or(self.topology.pp()) * self.topology.dcp() * self.heads
+        self.layers.unwrap_or(self.topology.pp()) * self.keys_per_part()
+    }
+
+    fn keys_per_part(&self) -> usize {
+        if self.is_portable() { CACHES.len() } else { self.topology.dcp() * self.heads }
+    }
+
+    /// By how many chunks a value's rows precede the hash in its key. So many leading chunks have no keys.
+    pub(super) fn lag(&self) -> usize {
+        usize::from(self.is_portable() && self.draft_layers)
     }
 
     /// Every key of the prompt, in vllm-ascend's order.
     ///
-    /// That is stage, shard, head, chunk; or, layerwise, chunk, shard, head, layer.
+    /// That is stage, shard, head, chunk; or, layerwise, chunk, shard, head, layer. Portable keys have the cache in
+    /// the place of shard and head.
     pub fn keys<'a>(&'a self, prompt: &'a Prompt) -> Result<impl ExactSizeIterator<Item = String> + 'a> {
         self.check(prompt)?;
-        let (prefixes, chunks) = (self.prefixes(), prompt.chunks());
+        let prefixes = self.prefixes();
+        let chunks = prompt.chunks().saturating_sub(self.lag());
         Ok((0..prefixes.len() * chunks).map(move |index| {
             let (chunk, row) = match self.layers {
                 None => (index % chunks, index / chunks),
                 Some(_) => (index / prefixes.len(), index % prefixes.len()),
             };
-            [prefixes.at(row), prompt.hash(chunk)].concat()
+            [prefixes.at(row), prompt.hash(chunk + self.lag())].concat()
         }))
     }
 
@@ -129,41 +196,62 @@ impl KeySpace {
             Part::Stage(stage) => Some(stage).filter(|&stage| stage < self.topology.pp())?,
             Part::Layer(_) => 0,
         };
-        let holders = self.holders((key.dcp, key.head));
-        Some(stage * self.topology.stage_size() + holders[chunk.checked_rem(holders.len())?])
-    }
-
-    /// The ranks of a stage that hold this shard and head.
-    pub(super) fn holders(&self, held: (usize, usize)) -> Vec<usize> {
-        (0..self.topology.stage_size()).filter(|&rank| self.held_by(rank) == Ok(held)).collect()
-    }
-
-    /// The shard and head that `rank` holds.
-    pub(super) fn held_by(&self, rank: usize) -> Result<(usize, usize)> {
-        let at = self.topology.coordinates(rank)?;
-        Ok((at.dcp, at.tp / (self.topology.tp() / self.heads)))
+        let (shard, turn) = match self.is_portable() {
+            true => {
+                let block = chunk.checked_sub(self.lag())?;
+                (block % self.topology.dcp(), block / self.topology.dcp())
+            }
+            false => (key.dcp, chunk),
+        };
+        let holders = holders(&self.topology, self.heads, shard, key.head);
+        Some(stage * self.topology.stage_size() + holders[turn.checked_rem(holders.len())?])
     }
 
     /// Checks that the hashes were made for chunks of this size.
     pub(crate) fn check(&self, prompt: &Prompt) -> Result<()> {
-        let (tokens, size, got) = (prompt.tokens(), self.chunk_tokens(), prompt.chunks());
+        let (tokens, size) = (prompt.tokens(), self.chunk_tokens());
+        let unit = if self.is_portable() { "block_size" } else { "block_size x DCP" };
         ensure!(
-            got == tokens / size,
+            prompt.chunks() == tokens / size,
             "hashes",
-            "expected {}, one for each whole chunk of block_size x DCP = {size} in {tokens} tokens; got {got}",
-            tokens / size
+            "expected {}, one for each whole chunk of {unit} = {size} in {tokens} tokens; got {}",
+            tokens / size,
+            prompt.chunks()
         );
         Ok(())
     }
 
     /// Checks that these are the keys of that layer's caches, so that no value lands under another layout's key.
     pub(crate) fn check_layer(&self, config: &LayerConfig) -> Result<()> {
+        let formats = RowFormats::of(config);
+        let fits = match self.is_portable() {
+            true => self.family() == self.portable_family(formats, &config.topology),
+            false => {
+                self.topology == config.topology
+                    && self.heads == 1
+                    && self.family() == family::sharded(formats, &config.topology)
+            }
+        };
         ensure!(
-            self.topology == config.topology && self.heads == 1 && self.family == family_of(config),
+            fits,
             "space",
             "its keys are for another topology or cache layout; make it with KeySpace::for_layer"
         );
         Ok(())
+    }
+
+    pub(super) fn family(&self) -> String {
+        match &self.family {
+            Family::Upstream => family::UPSTREAM.to_owned(),
+            Family::OfLayout => family::sharded(self.formats, &self.topology),
+            Family::Named(name) => name.clone(),
+            Family::Portable => self.portable_family(self.formats, &self.topology),
+        }
+    }
+
+    fn portable_family(&self, formats: RowFormats, topology: &Topology) -> String {
+        let stages = self.layers.is_none().then_some(topology.pp());
+        family::portable(formats, topology.block_size(), stages, self.draft_layers)
     }
 
     /// The keys of one chunk without their hash. Their order numbers the rows.
@@ -174,19 +262,46 @@ impl KeySpace {
     }
 
     pub(super) fn row_key(&self, row: usize, hash: &str) -> Key {
-        let per_part = self.topology.dcp() * self.heads;
-        let (part, held) = match self.layers {
-            None => (Part::Stage(row / per_part), row % per_part),
+        let (part, in_part) = match self.layers {
+            None => (Part::Stage(row / self.keys_per_part()), row % self.keys_per_part()),
             Some(layers) => (Part::Layer(row % layers), row / layers),
         };
-        self.key((held / self.heads, held % self.heads), part, hash)
+        let content = match self.is_portable() {
+            true => Content::Whole(CACHES[in_part]),
+            false => Content::Shard { dcp: in_part / self.heads, head: in_part % self.heads },
+        };
+        self.key(content, part, hash)
     }
 
-    pub(super) fn key(&self, (dcp, head): (usize, usize), part: Part, hash: &str) -> Key {
-        let (model, family, hash) = (self.model.clone(), self.family.clone(), hash.to_owned());
-        let pcp = (self.format == KeyFormat::WithPcp).then_some(0);
-        Key { model, pcp, dcp, head, part, group: 0, role: "kv".to_owned(), family, hash }
+    pub(super) fn key(&self, content: Content, part: Part, hash: &str) -> Key {
+        let (dcp, head, role) = match content {
+            Content::Shard { dcp, head } => (dcp, head, KV_ROLE),
+            Content::Whole(CacheKind::Main) => (0, 0, KV_ROLE),
+            Content::Whole(CacheKind::Index) => (0, 0, INDEXER_ROLE),
+        };
+        Key {
+            model: self.model.clone(),
+            pcp: (self.format == KeyFormat::WithPcp).then_some(0),
+            dcp,
+            head,
+            part,
+            group: 0,
+            role: role.to_owned(),
+            family: self.family(),
+            hash: hash.to_owned(),
+        }
     }
+}
+
+/// The ranks of a stage that hold this shard of this one of `heads` KV head ranks.
+///
+/// Those at the same place in each shard's list make up a DCP group.
+pub(super) fn holders(topology: &Topology, heads: usize, shard: usize, head: usize) -> Vec<usize> {
+    let ranks_per_head = topology.tp() / heads;
+    let holds = |&rank: &usize| {
+        topology.coordinates(rank).is_ok_and(|at| at.dcp == shard && at.tp / ranks_per_head == head)
+    };
+    (0..topology.stage_size()).filter(holds).collect()
 }
 
 fn ensure_name(field: &str, name: &str) -> Result<()> {
@@ -197,25 +312,4 @@ fn ensure_name(field: &str, name: &str) -> Result<()> {
         name.escape_debug().to_string()
     );
     Ok(())
-}
-
-/// Upstream's keys name no layout, and a put never overwrites, so every other layout gets keys of its own.
-///
-/// Stored data depends on these names. A new value layout takes a new prefix in place of `sfa1`.
-fn family_of(config: &LayerConfig) -> String {
-    let LayerConfig { topology, dtype, kv_cache, index_cache, .. } = *config;
-    let (block, dcp, shards) = (topology.block_size(), topology.dcp(), topology.indexer_shards());
-    let interleave = if dcp == 1 { block } else { topology.interleave() };
-    let unquantised = (kv_cache, index_cache) == (CacheFormat::Auto, CacheFormat::Auto);
-    if dtype == DType::Bf16 && unquantised && shards == 1 && interleave == block {
-        return UPSTREAM_FAMILY.to_owned();
-    }
-    let name = |format| match format {
-        CacheFormat::Auto => "auto",
-        CacheFormat::Int8 => "int8",
-    };
-    let (kv, index, pp) = (name(kv_cache), name(index_cache), topology.pp());
-    format!(
-        "sfa1-{dtype}-kv.{kv}-index.{index}-block{block}-interleave{interleave}-dcp{dcp}-shards{shards}-pp{pp}"
-    )
 }

@@ -59,6 +59,38 @@ fn names_the_shard_however_the_list_was_saved() {
 }
 
 #[test]
+fn portable_keys_of_one_layout_are_found_under_another() {
+    let case = |mut config: Value, draft_layers: bool| {
+        config["model"] = json!("m");
+        let hashes = ["0a", "0b", "0c"];
+        json!({"config": config, "portable": true, "draft_layers": draft_layers, "prompt_tokens": 400, "hashes": hashes})
+            .to_string()
+    };
+    let keys = |draft| {
+        let prefill = json!({"tp": 2, "pcp": 2, "dcp": 4, "interleave": 1, "indexer_shards": 2});
+        program::run_with_input("pool keys -", case(prefill, draft)).success()
+    };
+    let decode = case(json!({"tp": 2, "dcp": 2}), false);
+    assert_eq!(lookup(&decode, keys(false), "--json").json()["new_tokens"], 384);
+    assert_eq!(lookup(&case(json!({}), true), keys(true), "--json").json()["new_tokens"], 256);
+
+    let all_but_the_last = keys(false).trim_end().rsplit_once('\n').unwrap().0.to_owned();
+    let text = lookup(&decode, all_but_the_last, "").success();
+    assert!(
+        text.starts_with("hit_tokens: 256\n") && text.contains("chunk 2, PP stage 0, indexer cache"),
+        "{text}"
+    );
+
+    let report =
+        lookup(&case(json!({"dtype": "f16", "kv_cache": "int8"}), false), keys(false), "--json").json();
+    assert_eq!(report["hit_tokens"], 0);
+    assert!(
+        report["note"].as_str().unwrap().contains("used cache_family sfa2-f16-kv.int8-index.auto"),
+        "{report}"
+    );
+}
+
+#[test]
 fn explains_keys_that_nearly_match() {
     for (from, to, words) in [
         ("@dcp:", "@pcp0@dcp", "old key format"),
@@ -85,6 +117,9 @@ fn refuses_bad_input_by_name() {
         ("600", "-1", "prompt_tokens"),
         ("600", "600, \"layerwise\": true", "layers"),
         ("600", "600, \"format\": \"new\"", "format"),
+        ("600", "600, \"portable\": true", "chunk of block_size = 128"),
+        ("\"dcp\": 2", "\"dcp\": 2, \"dtype\": \"f8\"", "dtype"),
+        ("\"dcp\": 2", "\"dcp\": 2, \"index_cache\": \"f8\"", "index_cache"),
         ("c0ffee", "tea", "hashes[0]"),
     ] {
         program::run_with_input("pool keys -", CASE.replace(from, to)).assert_refused(&[word]);

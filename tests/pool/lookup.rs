@@ -63,7 +63,20 @@ fn any_missing_key_ends_the_hit_and_little_is_leased_past_it() {
         });
         let hit = hit.unwrap();
         assert_eq!((hit.tokens, &hit.miss.unwrap().key.to_string()), (chunk * 2 * dcp, absent));
-        assert!(asked <= (2 * chunk + 1) * space.keys_per_chunk());
+        assert!(asked <= (17 * chunk + 1) * space.keys_per_chunk());
+    }
+}
+
+#[test]
+fn a_long_hit_takes_few_round_trips() {
+    for (dcp, windows) in [(4, &[1, 16, 272, 735][..]), (16, &[1, 16, 256, 256, 256, 239])] {
+        let mut chunks = Vec::new();
+        let hit = space(dcp, 1, dcp).lookup_with(&counting(1024 * 128 * dcp, 128 * dcp), 0, |keys| {
+            chunks.push(keys.len() / dcp);
+            Ok(vec![Presence::Present; keys.len()])
+        });
+        assert_eq!(hit.unwrap().miss, None);
+        assert_eq!(chunks, windows);
     }
 }
 
@@ -82,7 +95,7 @@ fn a_window_keeps_each_shards_keys_together() {
 
 #[test]
 fn a_failing_store_keeps_only_what_it_has_confirmed() {
-    let (space, prompt) = (space(2, 2, 4), counting(8 * 512, 512));
+    let (space, prompt) = (space(2, 2, 4), counting(3 * 512, 512));
     for (reply, words) in [
         (Err(Error::Store("down".into())), "down"),
         (Ok(vec![]), "0 answers for 8 keys"),

@@ -1,15 +1,22 @@
-//! The KV pool. The tests in `mooncake` need a real store, and run with `scripts/test pool`.
+//! The KV pool. The ignored tests need a real Mooncake store, and run with `scripts/test pool`.
 
+mod ascend_transport;
+mod c_interface;
 mod command;
 #[path = "../common/mod.rs"]
 mod common;
+mod deployed;
+mod diagnosis;
+mod draft;
 #[path = "../emulator/mod.rs"]
 mod emulator;
 mod keys;
 mod lookup;
 mod mooncake;
 mod npu;
+mod portable;
 mod prefix;
+mod processes;
 #[path = "../cli/program.rs"]
 mod program;
 mod ranks;

@@ -10,17 +10,17 @@ use crate::command::{CASE, key};
 use crate::program::{self, Finished};
 use crate::scenario::{MAIN_SIZES, Scenario, bf16};
 use crate::server::{Server, eventually};
-use crate::{lookup, prefix, values};
+use crate::{diagnosis, lookup, prefix, values};
 
-fn lookup_command(server: &Server, prepare: impl FnOnce(&mut std::process::Command)) -> Finished {
-    let store = format!("mooncake://{}", server.address);
+pub fn lookup_command(address: &str, prepare: impl FnOnce(&mut std::process::Command)) -> Finished {
+    let store = if address.contains("://") { address.to_owned() } else { format!("mooncake://{address}") };
     let mut command = program::command(["pool", "lookup", "-", "--json", "--store", &store]);
     prepare(command.env_remove("MC_FORCE_TCP"));
     program::finish(&mut command, CASE.as_bytes())
 }
 
 /// Puts random values, and reads them back.
-fn round_trip(store: &dyn Store, name: &str, count: usize, size: usize) {
+pub fn round_trip(store: &dyn Store, name: &str, count: usize, size: usize) {
     let keys = Keys::new((0..count).map(|number| format!("{name}{number}"))).unwrap();
     let (mut values, mut read) = (vec![0; count * size], vec![0; count * size]);
     fastrand::Rng::with_seed(6).fill(&mut values);
@@ -89,6 +89,16 @@ fn values_pass_between_us_and_mooncakes_python_client() {
 
 #[test]
 #[ignore = "needs Mooncake: scripts/test pool"]
+fn a_value_of_another_dcp_is_explained() {
+    let server = Server::start(16, &[]);
+    diagnosis::names_the_other_dcp(|| {
+        server.python(json!(["clear"]));
+        Box::new(server.connect())
+    });
+}
+
+#[test]
+#[ignore = "needs Mooncake: scripts/test pool"]
 fn eviction_only_shortens_hits() {
     let server = Server::start(16, &["--default_kv_lease_ttl=500"]);
     let (store, mut config) = (server.connect(), bf16((2, 2, 4)));
@@ -121,7 +131,7 @@ fn a_hit_whose_lender_was_killed_loads_nothing() {
     let (store, mut scenario) = (server.connect(), Scenario::new(bf16((2, 2, 4)), 50, 1));
     scenario.save(&store);
     assert_eq!(scenario.resume(&store).tokens, 48);
-    server.lender.borrow().signal("KILL");
+    server.lender.process.signal("KILL");
     // The master has not noticed yet.
     assert_eq!(scenario.space.lookup(&scenario.prompt, 0, &store).unwrap().tokens, 48);
     let loaded = scenario.resume(&store);
@@ -157,7 +167,7 @@ fn a_master_that_hangs_or_dies_gives_a_miss_in_bounded_time() {
     eventually("the client recovers", || scenario.resume(&store).tokens == 16);
     server.master.signal("STOP");
     assert!(
-        reported(lookup_command(&server, |command| _ = command.args(["--timeout", "1"])))
+        reported(lookup_command(&server.address, |command| _ = command.args(["--timeout", "1"])))
             .contains("no answer")
     );
 
@@ -165,7 +175,7 @@ fn a_master_that_hangs_or_dies_gives_a_miss_in_bounded_time() {
     assert!(cause(&scenario).starts_with("store error"));
     assert!(scenario.save(&store).failure.is_some());
     assert!(matches!(MooncakeStore::connect(&options), Err(Error::Store(_))));
-    assert!(reported(lookup_command(&server, |_| ())).contains("no Mooncake master"));
+    assert!(reported(lookup_command(&server.address, |_| ())).contains("no Mooncake master"));
 }
 
 #[test]
@@ -177,7 +187,7 @@ fn the_command_names_the_missing_shard() {
     }
     // Once with the library named, and once found in the wheel that python3 has.
     for variable in ["UNSET", "ASCEND_SFA_MOONCAKE_LIBRARY"] {
-        let report = lookup_command(&server, |command| _ = command.env_remove(variable)).json();
+        let report = lookup_command(&server.address, |command| _ = command.env_remove(variable)).json();
         assert_eq!(
             (&report["hit_tokens"], &report["first_missing"]["reason"]),
             (&json!(256), &json!("absent"))

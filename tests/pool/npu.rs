@@ -16,19 +16,26 @@ use crate::scenario::{INDEXER_LAYERS, bf16};
 fn npu_ranks_resume_from_the_pool() {
     let kernels = Kernels::At(emulator::kernels());
     let cann = Cann::load(&Location::new(emulator::home(Package::V035), kernels)).unwrap();
-    for (format, shards) in [(CacheFormat::Auto, 1), (CacheFormat::Int8, 2)] {
+    for (format, shards, interleave, portable) in [
+        (CacheFormat::Auto, 1, 16, false),
+        (CacheFormat::Int8, 2, 16, false),
+        (CacheFormat::Int8, 2, 8, true),
+    ] {
         let mut config = bf16((2, 2, 4));
-        config.topology = config.topology.with_blocks(16, 16).unwrap().with_indexer_shards(shards).unwrap();
+        config.topology =
+            config.topology.with_blocks(16, interleave).unwrap().with_indexer_shards(shards).unwrap();
         config.shape =
             AttentionShape { heads: 2, latent_dim: 512, rope_dim: 64, index_dim: 128, ..config.shape };
         (config.limits.max_tokens, config.limits.max_model_len) = (200, 200);
         (config.kv_cache, config.index_cache) = (format, format);
         let trace =
             Trace::new(config, &INDEXER_LAYERS, &[(130, 130)], true, &mut fastrand::Rng::with_seed(6));
-        let (space, prompt) = (KeySpace::for_layer("m", &config).unwrap(), counting(130, 64));
+        let space = KeySpace::for_layer("m", &config).unwrap();
+        let space = if portable { space.portable().unwrap() } else { space };
+        let prompt = counting(130, space.chunk_tokens());
         let (store, block_ids) = (MemoryStore::new(), &trace.sequences[0].blocks);
 
-        // New ranks prefill two chunks and save them, or load them. Then they serve the last tokens.
+        // New ranks prefill two block ids and save them, or load them. Then they serve the last tokens.
         let serve = |saves: bool| {
             let _emulator = Emulator::start();
             let ranks = ThreadRanks::new(&cann, &config.topology, None, Options::default()).unwrap();
@@ -53,7 +60,9 @@ fn npu_ranks_resume_from_the_pool() {
         };
         let uncached = serve(true);
         assert!(serve(false) == uncached);
-        store.remove(&space.keys(&prompt).unwrap().nth(3).unwrap()).unwrap();
+        // A key of the chunk that starts at position 64.
+        let key = space.keys(&prompt).unwrap().nth(prompt.chunks() + 64 / space.chunk_tokens()).unwrap();
+        store.remove(&key).unwrap();
         assert!(serve(false) == Vec::from_iter(uncached.into_iter().map(|(_, results)| (64, results))));
     }
 }

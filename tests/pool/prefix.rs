@@ -14,10 +14,10 @@ use crate::scenario::{INDEXER_LAYERS, MAIN_SIZES, Scenario, bf16};
 
 /// A store in memory that records its puts, and fails to read or write one key.
 #[derive(Default)]
-struct Faulty {
-    store: MemoryStore,
-    puts: Mutex<Vec<String>>,
-    broken: String,
+pub struct Faulty {
+    pub store: MemoryStore,
+    pub puts: Mutex<Vec<String>>,
+    pub broken: String,
 }
 
 impl Faulty {
@@ -43,7 +43,7 @@ impl Store for Faulty {
     }
 }
 
-/// Saves three and a half chunks and resumes, then again without each key in turn.
+/// Saves the scenario and resumes, then again without each key in turn.
 pub fn resumes_up_to_any_removed_key(scenario: &mut Scenario, store: &dyn Store, remove: impl Fn(&str)) {
     let (keys, chunk) = (scenario.keys(), scenario.space.chunk_tokens());
     assert_eq!(scenario.save(store).written, keys.len());

@@ -5,15 +5,20 @@ use std::time::Duration;
 use ascend_sfa::Result;
 use ascend_sfa::comm::local_ranks;
 use ascend_sfa::layer::{Cache, Layer, Pages};
-use ascend_sfa::memory::View;
+use ascend_sfa::memory::{DType, View};
+use ascend_sfa::plan::LayerConfig;
 use ascend_sfa::pool::{KeySpace, MemoryStore, Prompt};
+use ascend_sfa::topology::Topology;
 
 use crate::common::ranks::on_each_rank;
 use crate::common::{cpu, host_ranks, small_config};
 use crate::counting;
+use crate::portable::{config_on, layout};
 
 const BLOCK: usize = 4;
 const BLOCKS: usize = 3;
+/// Five blocks and a part.
+const LEN: usize = 23;
 /// Latent and rope are strided views of one tensor, as a runner may keep them.
 const ROW: usize = 8 + 4;
 
@@ -73,6 +78,83 @@ fn all_ranks_of_a_stage_cut_the_hit_back_together() {
             loaded.tokens
         });
         assert_eq!(loaded, [3, 2].map(|chunks| vec![chunks * chunk; topology.stage_size()]).concat());
+    }
+}
+
+fn f32_on(topology: Topology) -> LayerConfig {
+    let mut config = config_on(topology);
+    config.dtype = DType::F32;
+    config
+}
+
+/// Runs `work` on each rank of every stage, with caches that hold each position's number if `filled`, else NaN.
+///
+/// Returns its result, and what each position of the rank then holds.
+fn on_stages<T: Send>(
+    topology: Topology,
+    filled: bool,
+    work: impl Fn(usize, &mut Layer, Pages<'_>) -> T + Sync,
+) -> Vec<(T, Vec<(usize, f32)>)> {
+    const IDS: [i32; BLOCKS] = [2, 0, 1];
+    let config = f32_on(topology);
+    let prompt = counting(LEN, BLOCK);
+    let one_stage = topology.with_replicas(1, 1).unwrap();
+    let stages = Vec::from_iter((0..topology.pp()).map(|_| host_ranks(&one_stage, cpu)));
+    on_each_rank(topology.world_size(), |rank| {
+        let at = topology.coordinates(rank).unwrap();
+        let (backend, communicator) = stages[at.pp](rank % topology.stage_size()).unwrap();
+        let mut layer = Layer::new(config, rank, backend, communicator).unwrap();
+        let held = (0..LEN).filter(|position| position / topology.interleave() % topology.dcp() == at.dcp);
+        let rows = held
+            .enumerate()
+            .map(|(row, position)| (position, IDS[row / BLOCK] as usize * BLOCK + row % BLOCK));
+        let mut memory = vec![f32::NAN; BLOCKS * BLOCK * ROW];
+        for (position, slot) in rows.clone().filter(|_| filled) {
+            memory[slot * ROW..][..ROW].fill((100 * at.pp + position) as f32);
+        }
+        let result = with_pages(&mut memory, &prompt, &IDS, at.pp, |pages| work(rank, &mut layer, pages));
+        (result, rows.map(|(position, slot)| (position, memory[slot * ROW + ROW - 1])).collect())
+    })
+}
+
+#[test]
+fn portable_saves_in_pieces_have_one_writer_and_load_under_another_pipeline() {
+    for (interleave, draft) in [(BLOCK, false), (1, false), (BLOCK, true), (2, true)] {
+        let saver = layout((4, 1, 2), BLOCK, interleave, 1).with_replicas(2, 1).unwrap();
+        let space = KeySpace::for_layer("m", &f32_on(saver)).unwrap();
+        let space = space.portable().unwrap().layerwise(2).unwrap();
+        let space = if draft { space.with_draft_layers() } else { space };
+        let stores = [(); 8].map(|()| MemoryStore::new());
+        on_stages(saver, true, |rank, layer, pages| {
+            for tokens in [0..3, 3..6, 6..14, 14..LEN] {
+                let saved =
+                    layer.save_pages(&Pages { tokens, ..pages.clone() }, &space, &stores[rank]).unwrap();
+                assert_eq!((saved.existing, saved.failure), (0, None));
+            }
+            assert_eq!(layer.traffic().collectives > 0, interleave < BLOCK);
+        });
+
+        let store = MemoryStore::new();
+        let keys = Vec::from_iter(space.keys(&counting(LEN, BLOCK)).unwrap());
+        for (index, key) in keys.iter().enumerate() {
+            let chunk = index / space.keys_per_chunk() + usize::from(draft);
+            let stage = index % 2;
+            let writer = space.writer(&key.parse().unwrap(), chunk).unwrap() + stage * saver.stage_size();
+            store.insert(key, &stores[writer].remove(key).unwrap());
+        }
+        assert!(stores.iter().all(|store| store.keys().is_empty()));
+
+        // Only the first layer, and without a lookup. The fourth value of its main cache is gone.
+        store.remove(&keys[3 * space.keys_per_chunk()]).unwrap();
+        let load =
+            |_, layer: &mut Layer, pages: Pages<'_>| layer.load_pages(&pages, &space, &store).unwrap().tokens;
+        for (tokens, rows) in on_stages(layout((3, 1, 3), BLOCK, 2, 1), false, load) {
+            assert_eq!(tokens, 3 * BLOCK);
+            assert!(
+                rows.iter().all(|&(position, value)| position >= tokens || value == position as f32),
+                "{rows:?}"
+            );
+        }
     }
 }
 

@@ -6,10 +6,11 @@ use ascend_sfa::cluster::{Chunk, Cluster, Output, RequestId, Tokens};
 use ascend_sfa::memory::DType;
 use ascend_sfa::plan::LayerConfig;
 use ascend_sfa::pool::{KeySpace, Loaded, Prompt, Saved, Store};
+use ascend_sfa::topology::Topology;
 
 use crate::common::oracle::{Activations, as_set, assert_close};
 use crate::common::{cpu, small_config};
-use crate::hashed;
+use crate::{counting, hashed};
 
 /// The second layer shares the first one's top-k, so it has no indexer cache.
 pub const INDEXER_LAYERS: [bool; 3] = [true, false, true];
@@ -26,6 +27,8 @@ pub fn bf16(sizes: (usize, usize, usize)) -> LayerConfig {
 
 pub struct Scenario {
     pub config: LayerConfig,
+    /// The layout of the cluster that resumes.
+    loader: Topology,
     pub space: KeySpace,
     pub prompt: Prompt,
     pub activations: Vec<Activations>,
@@ -52,6 +55,7 @@ impl Scenario {
         let served = serve(&mut origin, &tokens, 0..len);
         Self {
             config,
+            loader: config.topology,
             space: KeySpace::for_layer("org/m", &config).unwrap(),
             prompt: hashed(&Vec::from_iter(seed..seed + len), config.topology.block_tokens()),
             activations: activations.into(),
@@ -62,6 +66,12 @@ impl Scenario {
                 .map(|layers| layers.into_iter().map(|(_, topk)| topk).collect())
                 .collect(),
         }
+    }
+
+    /// The same under portable keys, resumed with another layout.
+    pub fn portable_to(self, loader: Topology) -> Self {
+        let prompt = counting(self.prompt.tokens(), loader.block_size());
+        Self { loader, space: self.space.portable().unwrap(), prompt, ..self }
     }
 
     /// Each key of the prompt, with its chunk.
@@ -86,7 +96,9 @@ impl Scenario {
 
     /// The same, when the new cluster has already computed the first `local` tokens.
     pub fn resume_after(&self, local: usize, store: &dyn Store) -> Loaded {
-        let (mut cluster, request) = start(self.config, self.prompt.tokens());
+        let mut config = self.config;
+        config.topology = self.loader;
+        let (mut cluster, request) = start(config, self.prompt.tokens());
         cluster.step(&[Chunk { request, layers: &self.tokens, range: 0..local }]).unwrap();
         let loaded = cluster.load_prefix(request, &self.prompt, &self.space, store).unwrap();
         assert_eq!(cluster.cached_tokens(request), Ok(loaded.tokens));
@@ -94,7 +106,7 @@ impl Scenario {
         assert_eq!(loaded.tokens + served.len(), self.uncached.len());
         for (position, layers) in (loaded.tokens..).zip(served) {
             for (layer, (out, topk)) in layers.into_iter().enumerate() {
-                let what = (self.config, &loaded, position, layer);
+                let what = (self.config, self.loader, &loaded, position, layer);
                 assert_eq!(topk, self.uncached[position][layer], "{what:?}");
                 let want = self.activations[layer].out(&self.config, position, &topk);
                 assert_close(&out, &want, self.config.dtype, &what);

@@ -1,10 +1,13 @@
 //! The value format. Users' stores outlive releases, so these bytes must never change.
 
+use std::collections::HashMap;
+
 use ascend_sfa::plan::{CacheFormat, LayerConfig};
 use ascend_sfa::pool::{Key, MemoryStore, Part};
 use half::{bf16, f16};
 
 use crate::common::oracle::Activations;
+use crate::portable::{config_on, layout};
 use crate::scenario::{self, INDEXER_LAYERS, Scenario};
 
 /// Whole numbers that reach 127 in each row, so that int8 holds them exactly, at scale 1.
@@ -74,6 +77,45 @@ fn a_value_is_the_pages_of_each_layer_without_a_header() {
                 );
             }
             assert_eq!(store.keys(), [""; 0]);
+        }
+    }
+}
+
+#[test]
+fn a_portable_value_is_one_caches_rows_in_token_order() {
+    for format in [CacheFormat::Auto, CacheFormat::Int8] {
+        let scenario = |topology| {
+            let mut config = config_on(topology);
+            (config.kv_cache, config.index_cache) = (format, format);
+            Scenario::with(config, 23, 6, whole_numbers).portable_to(topology)
+        };
+        // Its pages are whole blocks, so its pieces are those of each portable value.
+        let single = scenario(layout((1, 1, 1), 4, 4, 1));
+        let main_planes = single.config.main_planes().count();
+        for topology in [single.config.topology, layout((2, 2, 4), 4, 4, 1), layout((3, 2, 6), 4, 1, 3)] {
+            let mut saver = scenario(topology);
+            saver.space = saver.space.layerwise(3).unwrap();
+            let store = MemoryStore::new();
+            saver.save(&store);
+            let mut of_stage = HashMap::<_, Vec<u8>>::new();
+            for (key, chunk) in saver.keys() {
+                let pieces = expected_pieces(&single, &key, chunk);
+                let (main, index) = pieces.split_at(main_planes);
+                let is_main = key.contains("@cache_role:kv@");
+                let rows = if is_main { main.concat() } else { index.concat() };
+                of_stage.entry((is_main, chunk)).or_default().extend(&rows);
+                assert_eq!(store.remove(&key), Some(if rows.is_empty() { vec![0] } else { rows }), "{key}");
+            }
+            let mut saver = scenario(topology);
+            saver.save(&store);
+            for (key, chunk) in saver.keys() {
+                assert_eq!(
+                    store.remove(&key),
+                    of_stage.remove(&(key.contains("@cache_role:kv@"), chunk)),
+                    "{key}"
+                );
+            }
+            assert_eq!((store.keys().len(), of_stage.len()), (0, 0));
         }
     }
 }
