@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 use pyo3::types::PySlice;
 
 use crate::convert::type_name;
-use crate::device::Stream;
+use crate::device::note_torch_work;
 use crate::error::{
     OrRaise, describe, guarded, invalid, is_out_of_memory, keep_cause, raise, require, text_of,
 };
@@ -118,8 +118,7 @@ impl Supplied {
         }
         Python::attach(|py| {
             let outcome = work(self, self.object.bind(py));
-            // Our next launch must not overtake what torch has only queued on the host.
-            let outcome = outcome.and_then(|value| Stream::current(py, self.device).map(|_| value));
+            note_torch_work();
             outcome.map_err(|cause| {
                 let error = match describe(py, &cause) {
                     Ok(text) if is_out_of_memory(py, &cause, &text) => {

@@ -30,7 +30,13 @@ use pyo3::prelude::*;
 /// Runs the `ascend-sfa` program and returns its exit status.
 #[pyfunction]
 fn _run_command(py: Python<'_>, args: Vec<OsString>) -> u8 {
-    py.detach(|| ascend_sfa::cli::main(args))
+    py.detach(|| {
+        let status = ascend_sfa::cli::main(args);
+        if let Err(error) = ascend_sfa::backend::ascend::Cann::finalize() {
+            eprintln!("warning: while cleaning up: {error}");
+        }
+        status
+    })
 }
 
 #[pymodule(gil_used = true)]

@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 UPLOAD, DOWNLOAD = 1, 2
+GRAPH_POOL_BYTES = 16 << 20
 READ_NO_ELEMENTS = {"__get__", "__len__", "is_neg", "is_floating_point", "stride", "size", "dim", "numel"}
 
 
@@ -39,6 +40,7 @@ class Stream:
     @property
     def npu_stream(self):
         self.npu.drain()
+        self.npu.launches_at_each_drain.append(self.npu.count("launches"))
         return self.handle.value
 
 
@@ -52,6 +54,8 @@ class EmulatedNpu(TorchFunctionMode):
         self.runtime.cann_emulator_count.restype = ctypes.c_uint64
         self.call("aclInit", None)
         self.twins, self.queued = {}, []
+        self.launches_at_each_drain = []
+        self.allocated = 0
 
     def call(self, name, *arguments):
         assert getattr(self.runtime, name)(*arguments) == 0, f"{name}: {self.violations()}"
@@ -65,6 +69,18 @@ class EmulatedNpu(TorchFunctionMode):
     def set_device(self, index):
         self.call("aclrtCreateContext", byref(c_void_p()), index)
         self.index, self.stream = index, Stream(self)
+        self.capture_stream = Stream(self)
+
+    def shut_down(self):
+        """What torch_npu's `atexit` hook does, before Python drops its modules' globals."""
+        self.synchronize()
+        self.call("aclrtResetDevice", self.index)
+
+    def memory_allocated(self):
+        return self.allocated
+
+    def is_current_stream_capturing(self):
+        return self.stream is self.capture_stream
 
     def current_device(self):
         return self.index
@@ -77,11 +93,20 @@ class EmulatedNpu(TorchFunctionMode):
 
     @contextmanager
     def capture(self):
-        """Records what is queued inside, and yields a function that replays it."""
-        stream, graph = c_void_p(self.stream.npu_stream), c_void_p()
-        self.call("aclmdlRICaptureBegin", stream, 1)
-        yield lambda: self.call("aclmdlRIExecuteAsync", graph, c_void_p(self.stream.npu_stream))
-        self.call("aclmdlRICaptureEnd", stream, byref(graph))
+        """Records what is queued inside, and yields a function that replays it.
+
+        Like `torch.npu.graph`, it waits for the device and then captures on a private stream.
+        """
+        self.synchronize()
+        outer, graph = self.stream, c_void_p()
+        self.graph_pool_next = self.allocate(GRAPH_POOL_BYTES)
+        self.stream = self.capture_stream
+        self.call("aclmdlRICaptureBegin", self.stream.handle, 1)
+        try:
+            yield lambda: self.call("aclmdlRIExecuteAsync", graph, c_void_p(self.stream.npu_stream))
+        finally:
+            self.stream = outer
+            self.call("aclmdlRICaptureEnd", self.capture_stream.handle, byref(graph))
 
     def copy(self, target, source, size, kind):
         sizes = c_size_t(size)
@@ -98,14 +123,25 @@ class EmulatedNpu(TorchFunctionMode):
         if isinstance(value, torch.Tensor):
             return self.twins.get(value.untyped_storage()._cdata)
 
+    def allocate(self, size):
+        """During capture, memory comes from the graph's own pool, as in torch_npu."""
+        if self.is_current_stream_capturing():
+            address = self.graph_pool_next
+            self.graph_pool_next += (size // 512 + 1) * 512
+            return address
+        address = c_void_p()
+        self.call("aclrtMalloc", byref(address), c_size_t(max(size, 1)), 0)
+        return address.value
+
     def adopt(self, tensor):
         """Gives a storage a twin. Neither is ever freed, so no queued work can outlive one."""
-        storage, address = tensor.untyped_storage(), c_void_p()
-        self.call("aclrtMalloc", byref(address), c_size_t(max(storage.nbytes(), 1)), 0)
+        storage = tensor.untyped_storage()
+        size = storage.nbytes()
         twin = SimpleNamespace(
-            storage=storage, host=storage.data_ptr(), size=storage.nbytes(), address=address.value
+            storage=storage, host=storage.data_ptr(), size=size, address=self.allocate(size)
         )
         self.twins[storage._cdata] = twin
+        self.allocated += twin.size
         return twin
 
     def __torch_function__(self, func, _types, args=(), kwargs=None):
@@ -119,8 +155,8 @@ class EmulatedNpu(TorchFunctionMode):
             return SimpleNamespace(data_ptr=lambda: own.address, nbytes=lambda: own.size)
         if name in READ_NO_ELEMENTS or (name == "contiguous" and args[0].is_contiguous()):
             return func(*args, **kwargs)
-        if own and name == "new_empty":
-            result = func(*args, **kwargs)
+        if (own and name == "new_empty") or (name == "empty" and str(kwargs.get("device")).startswith("npu")):
+            result = func(*args, **kwargs | {"device": "cpu"})
             self.adopt(result)
             return result
         if name == "to" and str(args[-1]).startswith("npu"):

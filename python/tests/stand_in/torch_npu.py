@@ -9,12 +9,13 @@ from emulated_npu import EmulatedNpu
 
 
 @atexit.register
-def _fail_unless_the_device_worked_by_the_rules():
+def _check_and_shut_down():
     if violations := torch.npu.violations() or (
         "" if torch.npu.count("launches") else "nothing was launched"
     ):
         print(violations, flush=True)
         os._exit(1)
+    torch.npu.shut_down()
 
 
 torch.npu = EmulatedNpu().__enter__()
