@@ -5,6 +5,7 @@ mod common;
 #[path = "../emulator/mod.rs"]
 mod emulator;
 
+mod agreement;
 mod faults;
 mod glue;
 mod graphs;

@@ -1,5 +1,6 @@
 //! Threads, uploads, time-outs, and what a graph keeps alive.
 
+use std::sync::{Barrier, OnceLock};
 use std::thread;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use ascend_sfa::topology::{Axis, Topology};
 use ascend_sfa::{Error, Result};
 
 use crate::emulator::Package::V035;
-use crate::emulator::{Counter, Emulator};
+use crate::emulator::{Counter, Emulator, Package};
 use crate::rig::{assert_refused, cann, npu};
 
 pub fn filled(backend: &mut dyn Backend, values: &[i32]) -> Buffer {
@@ -123,17 +124,21 @@ fn gather(npu: &Npu, communicator: &mut dyn Communicator, index: usize) -> Resul
     backend.download(bytemuck::cast_slice_mut(&mut values), recv).map(|()| values)
 }
 
-/// Two ranks that share nothing but the root info, as processes would.
-fn apart<T: Send>(
-    timeout: Duration,
-    work: impl Fn(&Npu, &mut dyn Communicator, usize) -> T + Sync,
-) -> [T; 2] {
-    let (cann, topology, posted) =
-        (cann(V035, false), Topology::new(2, 1, 2).unwrap(), std::sync::OnceLock::new());
-    let (mut options, done) = (Options::default(), std::sync::Barrier::new(2));
-    options.timeout = timeout;
-    let rank = |rank: usize| {
-        let npu = Npu::open(&cann, rank as u32, options).unwrap();
+/// Runs `work` on a thread for each item.
+pub fn on_both<T: Send, R: Send>(items: [T; 2], work: impl Fn(usize, T) -> R + Sync) -> [R; 2] {
+    let [first, second] = items;
+    thread::scope(|scope| {
+        let other = scope.spawn(|| work(1, second));
+        [work(0, first), other.join().unwrap()]
+    })
+}
+
+/// Two ranks of TP 2 and DCP 2 that share nothing but the root info, as processes would.
+pub fn join_apart(packages: [Package; 2], options: Options) -> [(Npu, Box<dyn Communicator>); 2] {
+    let topology = Topology::new(2, 1, 2).unwrap();
+    let posted = OnceLock::new();
+    on_both(packages, |rank, package| {
+        let npu = Npu::open(&cann(package, false), rank as u32, options).unwrap();
         let broadcast = |_, _, info: &mut [u8]| {
             match rank {
                 0 => posted.set(info.to_vec()).unwrap(),
@@ -141,12 +146,23 @@ fn apart<T: Send>(
             }
             Ok(())
         };
-        let mut communicator = hccl::connect(&npu, &topology, rank, broadcast).unwrap();
+        let communicator = hccl::connect(&npu, &topology, rank, broadcast).unwrap();
+        (npu, communicator)
+    })
+}
+
+fn apart<T: Send>(
+    timeout: Duration,
+    work: impl Fn(&Npu, &mut dyn Communicator, usize) -> T + Sync,
+) -> [T; 2] {
+    let mut options = Options::default();
+    options.timeout = timeout;
+    let done = Barrier::new(2);
+    on_both(join_apart([V035; 2], options), |rank, (npu, mut communicator)| {
         let result = work(&npu, communicator.as_mut(), rank);
         done.wait();
         result
-    };
-    thread::scope(|scope| [0, 1].map(|i| scope.spawn(move || rank(i))).map(|thread| thread.join().unwrap()))
+    })
 }
 
 #[test]
@@ -175,7 +191,7 @@ fn one_threads_failure_ends_the_others_wait_with_its_cause() {
         &["a device for each rank"],
     );
     let ranks = ThreadRanks::new(&cann, &topology, Some(&[4, 2]), Options::default()).unwrap();
-    let joined = std::sync::Barrier::new(2);
+    let joined = Barrier::new(2);
     let error = thread::scope(|scope| {
         scope.spawn(|| {
             let (_npu, mut communicator) = ranks.join(1).unwrap();

@@ -32,6 +32,7 @@ pub enum Counter {
     Syncs,
     /// Of device memory and of pinned memory.
     Allocations,
+    DeviceAllocations,
     /// Calls of `aclrtMemsetAsync`, which are launches too.
     Memsets,
     /// Operators that run on the AI CPU, wholly or in part.
@@ -139,6 +140,7 @@ impl Emulator {
         let name = match counter {
             Counter::ScoredPairs => "scored_pairs".into(),
             Counter::RecvBytes => "recv_bytes".into(),
+            Counter::DeviceAllocations => "device_allocations".into(),
             one_word => format!("{one_word:?}").to_lowercase(),
         };
         let count = function::<extern "C" fn(*const c_char, i32) -> u64>("cann_emulator_count");

@@ -83,6 +83,7 @@ void *allocate(bool pinned, size_t bytes) {
     allocation->handle = new_handle(allocation->kind(), nullptr);
     allocations[address] = allocation;
     count("allocations", device);
+    if (!pinned) count("device_allocations", device);
     return reinterpret_cast<void *>(address);
 }
 
