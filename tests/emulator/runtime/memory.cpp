@@ -133,6 +133,7 @@ void queue_copy(void *target, const void *source, size_t bytes, aclrtMemcpyKind 
                          REQUIRE(pageable || !alive.expired(), DEVICE_FAULT,
                                  "its pinned memory has been freed");
                          if (!setting("dry", 0)) copy();
+                         else if (download) memset(target, 0, bytes);
                          return true;
                      }});
     // With pageable memory the copy is not asynchronous.
