@@ -1,5 +1,6 @@
 """Times one rank's metadata for a step, beside vllm-ascend's code on one CPU thread. See docs/runner.md."""
 
+import contextlib
 import json
 import os
 import sys
@@ -8,8 +9,11 @@ import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import forking
 import numpy as np
+import torch
 
 import ascend_sfa
 
@@ -39,7 +43,7 @@ def check_equal(ours: ascend_sfa.Metadata, batch: Any, manager: Any, attention: 
         "padded_gather_idx": manager._padded_gather_idx,
         "gathered_write_mask": manager._gathered_kv_write_mask,
         "hidden_restore_idx": manager._hidden_restore_idx,
-        "row_request": batch.idx_mapping,
+        "row_request": [manager.global_batch.req_ids.index(name) for name in batch.req_ids],
         "query_start_loc": batch.query_start_loc,
         "seq_lens": batch.seq_lens,
         "positions": batch.positions,
@@ -66,61 +70,102 @@ def check_equal(ours: ascend_sfa.Metadata, batch: Any, manager: Any, attention: 
             raise AssertionError(f"{name} differs from vllm-ascend's")
 
 
-def leave_out_device_work(runner: Any, tokens: int) -> None:
-    """Spares the peer what the planner does not do (RoPE), and the harness's stand-in for a kernel."""
+def leave_out_device_work(manager: Any, positions: Any) -> None:
+    """Spares the peer what the planner does not do (RoPE), and a Triton kernel that is interpreted here."""
     from vllm_ascend.attention import indexer, sfa_v1
 
     from ascend_sfa.vllm import _builders
 
-    rope = sfa_v1.get_cos_and_sin_mla(runner.buffers.positions[:tokens])
+    rope = sfa_v1.get_cos_and_sin_mla(positions)
     for module in sfa_v1, indexer, _builders:
         module.get_cos_and_sin_mla = lambda *args, **kwargs: rope
-    tables = runner.pcp.build_attention_context().global_block_tables
-    runner.tables.gather_block_tables = lambda *args: tables
+    tables = manager.build_attention_context().global_block_tables
+    manager._block_tables.gather_block_tables = lambda *args: tables
 
 
-def measure(step: dict[str, Any], config: Any, model: Any) -> dict[str, float]:
-    from harness.runner import EAGER, BatchExecutionDescriptor, Chunk, Runner
-    from vllm_ascend.attention.context_parallel.sfa_cp import AscendSFAPCPDCPMetadataBuilder
-    from vllm_ascend.attention.indexer import AscendSFAIndexerMetadataBuilder
+def scheduler_output(requests: list[dict[str, Any]]) -> Any:
+    from vllm import SamplingParams
+    from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
-    runner, requests = Runner(config, model, blocks=2), step["requests"]
-    lengths = [[r[key] for r in requests] for key in ("num_computed", "num_scheduled", "prompt_len")]
-    chunks = [Chunk(slot, *sizes) for slot, sizes in enumerate(zip(*lengths, strict=True))]
-    for slot, request in enumerate(requests):
-        runner.give_blocks(slot, request["block_ids"], overwrite=True)
-    inputs = runner.prepare_inputs(chunks)
-    unsplit, eager = runner.pcp.global_batch, BatchExecutionDescriptor(EAGER, 0, None)
-    leave_out_device_work(runner, inputs[0].num_tokens_after_padding)
-    stock_groups = runner.attention_groups((AscendSFAPCPDCPMetadataBuilder, AscendSFAIndexerMetadataBuilder))
-    stock_prepare = type(runner.state).prepare_attn.__wrapped__
+    output = SchedulerOutput.make_empty()
+    for number, request in enumerate(requests):
+        prompt = [0] * request["prompt_len"]
+        data = NewRequestData(
+            req_id=str(number),
+            prompt_token_ids=prompt,
+            prefill_token_ids=prompt,
+            block_ids=(request["block_ids"],),
+            num_computed_tokens=request["num_computed"],
+            sampling_params=SamplingParams(temperature=0),
+            mm_features=[],
+            pooling_params=None,
+            lora_request=None,
+        )
+        output.scheduled_new_reqs.append(data)
+        output.num_scheduled_tokens[data.req_id] = request["num_scheduled"]
+        output.total_num_scheduled_tokens += request["num_scheduled"]
+    return output
+
+
+def run_until_the_metadata(runner: Any, requests: list[dict[str, Any]]) -> tuple[Any, Any]:
+    """Lets the runner prepare a step, and returns its calls of `partition_batch` and `prepare_attn`."""
+    manager = runner.pcp_manager
+    with (
+        patch.object(manager, "partition_batch", wraps=manager.partition_batch) as partition,
+        patch.object(runner.model_state, "prepare_attn", side_effect=InterruptedError) as prepare,
+        contextlib.suppress(InterruptedError),
+    ):
+        runner.execute_model(scheduler_output(requests))
+    return partition.call_args, prepare.call_args
+
+
+@torch.inference_mode()
+def measure(worker: Any, step: dict[str, Any]) -> dict[str, float] | None:
+    from ascend_sfa.vllm._engine import Engine, Step
+
+    # The other ranks only make up the groups.
+    if worker.rank != 0:
+        return None
+    runner, requests = worker.model_runner, step["requests"]
+    manager, state = runner.pcp_manager, runner.model_state
+    partition_call, prepare_call = run_until_the_metadata(runner, requests)
+    unsplit = manager.global_batch
+    local, *other_arguments = prepare_call.args
+    leave_out_device_work(manager, local.positions)
+    engine = Engine.of(worker.vllm_config)
+    stock_prepare = type(state).prepare_attn.__wrapped__
 
     def partition() -> Any:
-        return runner.pcp.partition_batch(unsplit, eager)
+        return manager.partition_batch(*partition_call.args)
 
     def peer() -> Any:
-        return stock_prepare(
-            runner.state, partition(), EAGER, *inputs[1:], [stock_groups], runner.cache_config
-        )
+        # Without our fields, each builder is its stock parent.
+        engine.step = Step()
+        return stock_prepare(state, partition(), *other_arguments, **prepare_call.kwargs)
 
     topology = ascend_sfa.Topology(**step["parallel"])
     limits = ascend_sfa.Limits(unsplit.num_tokens, len(requests), step["max_model_len"])
     planner = ascend_sfa.Planner(topology, limits)
+    slots = unsplit.idx_mapping_np
     arrays = (
-        *np.array(lengths, np.int32),
-        runner.tables.block_tables[0].gpu.numpy(),
-        runner.tables.num_blocks.np[0],
+        unsplit.num_computed_tokens_np,
+        unsplit.num_scheduled_tokens,
+        unsplit.prefill_len_np,
+        runner.block_tables.block_tables[0].gpu.numpy()[slots],
+        runner.block_tables.num_blocks.np[0, slots],
     )
 
     def ours() -> ascend_sfa.Metadata:
         planner.split(ascend_sfa.Batch(*arrays))
         return planner.metadata()
 
-    built = peer()
-    check_equal(ours(), partition(), runner.pcp, *(built[group.layer_names[0]] for group in stock_groups))
+    built = {"indexer" in name: metadata for name, metadata in peer().items()}
+    check_equal(ours(), partition(), manager, attention=built[False], indexer=built[True])
 
     shape = ascend_sfa.Model("deepseek-v3.2").shape
-    layer_config = ascend_sfa.LayerConfig(topology, shape, "bfloat16", limits, host_writes_cache=True)
+    layer_config = ascend_sfa.LayerConfig(
+        topology, shape, "bfloat16", limits, host_writes_cache=True, check_steps=False
+    )
     communicators = ascend_sfa.local_communicators(topology)
     layer = ascend_sfa.Layer(layer_config, 0, communicators[0], threads=1)
     return best_times(
@@ -129,17 +174,16 @@ def measure(step: dict[str, Any], config: Any, model: Any) -> dict[str, float]:
             "peer_s": peer,
             "peer_partition_s": partition,
             "layer_load_s": lambda: layer.load(planner),
-            "plugin_s": lambda: runner.metadata((partition(), *inputs[1:])),
+            "plugin_s": lambda: state.prepare_attn(partition(), *other_arguments, **prepare_call.kwargs),
         }
     )
 
 
 def run_case(name: str) -> dict[str, float]:
-    from harness.model import deepseek
-    from harness.ranks import run_ranks
-    from vllm.distributed import get_world_group
+    import checkpoints
+    import offline
 
-    step, model = json.loads((STEPS / f"{name}.json").read_text()), deepseek()
+    step = json.loads((STEPS / f"{name}.json").read_text())
     sizes = tuple(step["parallel"][axis] for axis in ("tp", "pcp", "dcp"))
     # The smallest buffers that fit, since some of the peer's work grows with them.
     limits = {
@@ -148,17 +192,24 @@ def run_case(name: str) -> dict[str, float]:
         "max_num_batched_tokens": sum(request["num_scheduled"] for request in step["requests"]),
     }
 
-    def work(config: Any) -> dict[str, float] | None:
-        # The other ranks only make up the groups.
-        return measure(step, config, model) if get_world_group().rank == 0 else None
+    def work(engine: Any) -> Any:
+        return engine.on_ranks(measure, step)[0]
 
-    return run_ranks(work, model, sizes, **limits)[0]
+    def skip_the_profile_run(_folder: Path) -> None:
+        from vllm_ascend.worker.v2.model_runner import NPUModelRunner
+
+        NPUModelRunner.profile_run = lambda *args, **kwargs: None
+
+    model = checkpoints.deepseek(layers=1, max_position_embeddings=step["max_model_len"])
+    options = {"prepare": skip_the_profile_run, "kv_cache_memory_bytes": 128 << 20, "dtype": "bfloat16"}
+    return offline.run(work, model, sizes, **limits, **options).result
 
 
 def main() -> None:
     # vLLM and gloo log to standard output, which must hold the results alone.
     with os.fdopen(os.dup(1), "w") as out:
         os.dup2(2, 1)
+        forking.warm_up()
         results = {name: run_case(name) for name in CASES}
         if "--json" in sys.argv:
             print(json.dumps(results), file=out)

@@ -76,6 +76,9 @@ def main() -> None:
     as_json = parser.parse_args().json
     # vLLM logs to standard output.
     with contextlib.redirect_stdout(sys.stderr):
+        import forking
+
+        forking.warm_up()
         import stock_pool
 
         results = {"plain": measure(stock_pool, None), "layerwise": measure(stock_pool, LAYERS)}

@@ -1,2 +1,4 @@
 # Starts vllm and vllm-ascend, which must happen before a test module imports either.
-import harness  # noqa: F401
+import forking
+
+forking.warm_up()

@@ -4,7 +4,6 @@ import hashlib
 from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
-import harness  # noqa: F401
 import torch
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, ManagerConfig, MLAAttentionSpec

@@ -4,8 +4,9 @@ from functools import cache
 from typing import Any
 
 from . import _settings
+from ._stats import stats
 
-__all__ = ["register"]
+__all__ = ["register", "stats"]
 
 _SFA_BACKEND = "vllm_ascend.attention.sfa_v1.AscendSFABackend"
 
@@ -14,7 +15,7 @@ def register() -> None:
     """Hooks into vllm-ascend if the switch is on. Otherwise it imports and changes nothing."""
     if _settings.enabled():
         _settings.check_versions()
-        _settings.routing()
+        _settings.read()
         _hook_platform()
 
 
@@ -27,14 +28,29 @@ def _hook_platform() -> None:
     """
     from vllm_ascend.platform import NPUPlatform
 
-    stock = NPUPlatform.get_attn_backend_cls.__func__
+    stock_backend = NPUPlatform.get_attn_backend_cls.__func__
+    stock_block_size = NPUPlatform.update_block_size_for_backend.__func__
 
     def get_attn_backend_cls(platform: type, *args: Any, **kwargs: Any) -> Any:
-        backend = stock(platform, *args, **kwargs)
+        from vllm.config import get_current_vllm_config_or_none
+
+        from . import _modes
+
+        backend = stock_backend(platform, *args, **kwargs)
         if backend == _SFA_BACKEND:
             from . import _hooks
 
             _hooks.install()
+        elif (config := get_current_vllm_config_or_none()) is not None:
+            _modes.warn_if_left_to_stock(config)
         return backend
 
+    def update_block_size_for_backend(platform: type, vllm_config: Any) -> None:
+        """Every worker calls this once its model is built. DeepSeek-V4's layers never ask for a backend."""
+        from . import _modes
+
+        _modes.warn_if_left_to_stock(vllm_config)
+        stock_block_size(platform, vllm_config)
+
     NPUPlatform.get_attn_backend_cls = classmethod(get_attn_backend_cls)
+    NPUPlatform.update_block_size_for_backend = classmethod(update_block_size_for_backend)

@@ -1,85 +1,135 @@
-"""vllm-ascend's attention layer with our core. Its projections, exchanges and cache writes stay."""
+"""vllm-ascend's attention layers with our core. Their projections, exchanges and cache writes stay."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from vllm_ascend.attention.context_parallel.sfa_cp import AscendSFADCPImpl
-from vllm_ascend.attention.sfa_v1 import AscendSFAImpl
+from vllm_ascend.attention.sfa_v1 import AscendSFAImpl, needs_pcp_kv_gather
 
+from .._errors import Error
 from .._types import Cache
+from . import _shards
 from ._engine import Engine
+from ._stats import CALLS
+
+_Stock: Any = AscendSFAImpl if TYPE_CHECKING else object
 
 
-class SelectingImpl(AscendSFAImpl):
-    """Replaces selection, which is all that there is to divide at DCP = 1."""
+class _NativeCore(_Stock):
+    """A target layer always runs our core, and an MTP layer always the stock one.
 
-    sfa_engine: Engine | None = None
+    A draft step's lengths are exact only on the device, where the planner cannot read them.
+    """
+
+    sfa_engine: Engine
+    _held_sends: list[Callable[[], None]]
 
     def process_weights_after_loading(self, act_dtype: Any) -> None:
         super().process_weights_after_loading(act_dtype)
-        # A draft step's lengths are exact only on the device, so an MTP layer keeps the stock core.
-        if self.sfa_engine is None and not self._is_mtp_layer:
-            shared = Engine.of(self.vllm_config)
-            self._first_of_stage = shared is None
-            self.sfa_engine = shared or Engine(self.vllm_config, self.scale, self.W_UV.device)
+        if not self._is_mtp_layer and not hasattr(self, "sfa_engine"):
+            config = self.vllm_config
+            self.sfa_engine = Engine.of(config) or Engine(config, self.scale, self.W_UV.device)
+            self.sfa_engine.layer_names.append(self.layer_name)
+            if self.has_indexer and _shards.is_active(config):
+                _shards.shard(self.indexer.k_cache)
 
-    def _planned(self, attn_metadata: Any) -> Engine | None:
-        """The engine, if it holds the plan of the step that this metadata describes."""
-        return self.sfa_engine if getattr(attn_metadata, "sfa_planned", False) else None
+    def forward(
+        self, layer_name: str, hidden_states: Any, kv_cache: Any, attn_metadata: Any, output: Any = None
+    ) -> Any:
+        # vLLM's memory profile passes no metadata, and the stock code then skips the attention.
+        if self._is_mtp_layer or attn_metadata is None:
+            return super().forward(layer_name, hidden_states, kv_cache, attn_metadata, output)
+        engine = self.sfa_engine
+        if getattr(attn_metadata, "sfa_step", None) is not engine.step:
+            raise Error(f"{layer_name} got the metadata of a step for which ascend-sfa holds no plan")
+        engine.communicator.o_proj = self._parallel_o_proj
+        self._held_sends = []
+        output = super().forward(layer_name, hidden_states, kv_cache, attn_metadata, output)
+        if check := engine.step.check:
+            check.finish_layer(layer_name, attn_metadata, is_last=self.layer_name == engine.layer_names[-1])
+        return output
+
+    def _on_query_ready(self, ql_nope: Any, q_pe: Any, attn_metadata: Any) -> None:
+        if self._is_mtp_layer:
+            super()._on_query_ready(ql_nope, q_pe, attn_metadata)
+        else:
+            self._send(partial(self.sfa_engine.layer.send_queries, ql_nope, q_pe), attn_metadata)
+
+    def _on_kv_cache_written(self, kv_cache: Any, attn_metadata: Any) -> None:
+        if self._is_mtp_layer:
+            super()._on_kv_cache_written(kv_cache, attn_metadata)
+        else:
+            self._send(partial(self.sfa_engine.layer.send_history, self._main_cache(kv_cache)), attn_metadata)
+
+    def _send(self, start: Callable[[], None], attn_metadata: Any) -> None:
+        """Starts collectives that travel while the indexer scores."""
+        if not attn_metadata.num_actual_tokens:
+            return
+        if check := self.sfa_engine.step.check:
+            start = partial(check.timed, "attend", start)
+        if self.runtime_has_indexer and needs_pcp_kv_gather(attn_metadata, self.is_pcp_decode_sharded):
+            # The PCP group gathers the indexer's new keys first. Then the history goes, as the larger.
+            self._held_sends.insert(0, start)
+        else:
+            start()
 
     def _prepare_indexer_metadata(self, indexer_metadata: Any, attn_metadata: Any) -> None:
-        # Layers share this object, so a stock layer must clear what the one before it set.
-        indexer_metadata.topk_selector = self._select if self._planned(attn_metadata) else None
+        if not self._is_mtp_layer and attn_metadata.num_actual_tokens:
+            indexer_metadata.topk_selector = self._select
 
-    def _select(self, q: Any, weights: Any, indexer: Any, _metadata: Any, _q_scale: Any) -> Any:
-        assert self.sfa_engine is not None
-        return self.sfa_engine.layer.select(q, weights, Cache(indexer=indexer.k_cache.kv_cache))
+    def _select(self, q: Any, weights: Any, indexer: Any, metadata: Any, q_scale: Any) -> Any:
+        # An MTP layer may get this same metadata.
+        metadata.topk_selector = None
+        CALLS["select"] += 1
+        while self._held_sends:
+            self._held_sends.pop(0)()
+        engine = self.sfa_engine
+        cache = Cache(indexer=indexer.k_cache.kv_cache)
+        ours = partial(engine.layer.select, q, weights, cache, q_scale=q_scale)
+        if check := engine.step.check:
+            return check.select(ours, q, weights, indexer, metadata, q_scale)
+        return ours()
 
-    # Like vllm-ascend under DCP, never keep two groups' collectives in flight: the PCP group gathers the
-    # output projection's weights only after ours are queued.
-    def _prefetch_o_proj_in_preprocess(self) -> None:
-        pass
+    def _execute_sparse_flash_attention_process(
+        self, ql_nope: Any, q_pe: Any, kv_cache: Any, topk: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        stock = partial(
+            super()._execute_sparse_flash_attention_process, ql_nope, q_pe, kv_cache, topk, *args, **kwargs
+        )
+        if self._is_mtp_layer:
+            return stock()
+        CALLS["attend"] += 1
+        engine = self.sfa_engine
+        ours = partial(engine.layer.attention, ql_nope, q_pe, self._main_cache(kv_cache), topk)
+        if check := engine.step.check:
+            engine.communicator.wait_for_o_proj()
+            return check.attend(ours, stock)
+        return ours()
+
+    def _main_cache(self, kv_cache: Any) -> Cache:
+        return Cache(main=kv_cache[: 1 if self.uses_packed_sfa_main_cache else 2])
+
+
+class Impl(_NativeCore, AscendSFAImpl):
+    """The attention layer without DCP."""
+
+
+class DcpImpl(_NativeCore, AscendSFADCPImpl):
+    """The attention layer under DCP."""
 
     def _prefetch_o_proj_before_attention(self, attn_metadata: Any) -> None:
-        self._gather_o_proj_weights()
-
-    def _gather_o_proj_weights(self) -> None:
-        if self._parallel_o_proj is not None:
-            self._parallel_o_proj.all_gather_weights()
-
-
-class AttendingImpl(SelectingImpl, AscendSFADCPImpl):
-    """Also replaces the history gather, the query gather, sparse attention and the merge."""
+        # As in the stock layer, the weights follow the history and travel while the attention runs.
+        if (
+            not self._is_mtp_layer
+            and self._parallel_o_proj is not None
+            and self._parallel_o_proj.uses_full_weight
+        ):
+            self.sfa_engine.communicator.finish_started()
+        super()._prefetch_o_proj_before_attention(attn_metadata)
 
     @staticmethod
     def _has_pcp_prefill_for_o_proj(attn_metadata: Any) -> bool:
         # The stock test asks whether history is gathered. PCP ranks hold different rows in any prefill step,
         # and would otherwise sum them as if they were copies.
         return bool(AscendSFADCPImpl._has_prefill(attn_metadata))
-
-    def _on_query_ready(self, ql_nope: Any, q_pe: Any, attn_metadata: Any) -> None:
-        if not self._planned(attn_metadata):
-            super()._on_query_ready(ql_nope, q_pe, attn_metadata)
-
-    def _on_kv_cache_written(self, kv_cache: Any, attn_metadata: Any) -> None:
-        if not self._planned(attn_metadata):
-            super()._on_kv_cache_written(kv_cache, attn_metadata)
-
-    def _prefetch_o_proj_before_attention(self, attn_metadata: Any) -> None:
-        if not self._planned(attn_metadata):
-            AscendSFADCPImpl._prefetch_o_proj_before_attention(self, attn_metadata)
-
-    def _execute_sparse_flash_attention_process(
-        self, ql_nope: Any, q_pe: Any, kv_cache: Any, topk: Any, attn_metadata: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        engine = self._planned(attn_metadata)
-        if engine is None:
-            stock = super()._execute_sparse_flash_attention_process
-            return stock(ql_nope, q_pe, kv_cache, topk, attn_metadata, *args, **kwargs)
-        main = kv_cache[: 1 if self.uses_packed_sfa_main_cache else 2]
-        # A shared selection is remapped already, unless it came from the pipeline stage before.
-        if self._first_of_stage or not self.skip_topk:
-            engine.layer.remap(topk)
-        out = engine.layer.attend(ql_nope, q_pe, Cache(main=main), topk)
-        engine.layer.merge(out)
-        self._gather_o_proj_weights()
-        return out

@@ -31,18 +31,34 @@ class HostBlockTables:
             ids[slot, end - len(new) : end] = 0 if tables.redirect_writes_to_null_block else new
 
 
+def _is_empty(requests: Any) -> bool:
+    """A dummy batch owns no blocks, and a PCP rank without tokens holds one placeholder row."""
+    return bool(requests.is_dummy or requests.num_tokens == 0)
+
+
+def longest_request(requests: Any) -> int:
+    """The most tokens that a request has after the step, and at least 1."""
+    if _is_empty(requests):
+        return 1
+    count = requests.num_reqs
+    return int((requests.num_computed_tokens_np[:count] + requests.num_scheduled_tokens[:count]).max())
+
+
 def planner_batch(requests: Any, cache_group: int, **padding: Any) -> Batch:
     """The real rows of the runner's input batch `requests`, with `Batch`'s own arguments for `padding`."""
-    # A dummy batch owns no blocks, and a PCP rank without tokens holds one placeholder row.
-    if requests.is_dummy or requests.num_tokens == 0:
+    if _is_empty(requests):
         return Batch([], [], [], [], **padding)
     tables, count = HostBlockTables.current, requests.num_reqs
     assert tables is not None, "the runner scheduled a request without giving it blocks"
     slots = requests.idx_mapping_np[:count]
+    prompt_lens = requests.prefill_len_np[:count]
+    if requests.prefill_runs_as_decode_np is not None:
+        # The runner takes a prompt's last token for a decode, even with drafts after it, as on a decode node.
+        prompt_lens = np.where(requests.prefill_runs_as_decode_np[:count], 0, prompt_lens)
     return Batch(
         requests.num_computed_tokens_np[:count],
         requests.num_scheduled_tokens[:count],
-        requests.prefill_len_np[:count],
+        prompt_lens,
         tables.ids[cache_group],
         tables.counts[cache_group, slots],
         table_rows=slots,

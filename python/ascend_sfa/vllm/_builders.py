@@ -1,6 +1,6 @@
 """Metadata builders that take their tables and slots from the planner.
 
-Each subclasses the stock builder, because the runner tests for that, and leaves unplanned steps to it.
+Each subclasses the stock builder, because the runner tests for that, and leaves verified steps to it.
 """
 
 from typing import Any
@@ -29,10 +29,11 @@ class _PlannedBuilder:
         self._engine = Engine.of(config)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._engine is None or self._engine.fields is None:
+        fields = self._engine.step.fields if self._engine else None
+        if fields is None:
             stock: Any = super()
             return stock.build(common_prefix_len, common_attn_metadata, *args, **kwargs)
-        return self._from_plan(common_attn_metadata, self._engine.fields)
+        return self._from_plan(common_attn_metadata, fields)
 
     def _from_plan(self, common: Any, fields: DeviceFields) -> Any:
         raise NotImplementedError
@@ -50,7 +51,7 @@ class _PlannedBuilder:
             "seq_lens": common.seq_lens[:rows],
             "query_start_loc": common.query_start_loc[: rows + 1],
             "cum_query_lens": common.query_start_loc[1 : rows + 1],
-            "block_table": fields.arrays["indexer_block_table"],
+            "block_table": fields.arrays.get("indexer_block_table"),
             "block_size": self.kernel_block_size,
             "uses_pcp_sharded_layout": self.use_pcp,
             "cos": cos,
@@ -81,7 +82,7 @@ class _AttentionBuilder(_PlannedBuilder):
             attn_state=common.attn_state,
             dcp_context=DCPContext(
                 slot_mapping=common.slot_mapping,
-                block_table=fields.arrays["block_table"],
+                block_table=fields.arrays.get("block_table"),
                 seq_lens=fields.arrays["dcp_seq_lens"],
                 kv_gather_block_ids=fields.arrays.get("kv_gather_block_ids"),
                 kv_gather_block_table=fields.arrays.get("kv_gather_block_table"),
@@ -103,7 +104,12 @@ class PcpDcpBuilder(_AttentionBuilder, AscendSFAPCPDCPMetadataBuilder):
 
 
 class IndexerBuilder(_PlannedBuilder, AscendSFAIndexerMetadataBuilder):
-    """The metadata of the replicated indexer cache under DCP."""
+    """The metadata of the indexer cache under DCP."""
+
+    def __init__(self, spec: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(spec, *args, **kwargs)
+        # Without this flag, the stock code gives the main cache's slots, which are those of a sharded cache.
+        self.use_dcp = spec.sfa_dcp_replicated_indexer_size > 1
 
     def _from_plan(self, common: Any, fields: DeviceFields) -> Any:
         shared = self._shared_fields(common, fields)

@@ -1,4 +1,4 @@
-"""Puts the metadata that the builders hand out on the device, in one copy a step."""
+"""Puts the metadata that the builders hand out on the device."""
 
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -9,12 +9,12 @@ from vllm.utils.torch_utils import async_tensor_h2d
 
 from .._native import Metadata
 from .._types import GraphShape
-from ._modes import BLOCK_SIZE
+from ._config import BLOCK_SIZE
 
 _ALIGNMENT_WORDS = 8
-_EVERY_STEP = ("block_table", "indexer_block_table", "dcp_seq_lens", "indexer_slot_mapping")
+_EVERY_STEP = ("dcp_seq_lens", "indexer_slot_mapping")
 _PCP_PREFILL = ("kv_write_slots", "local_write_slots")
-_HISTORY_GATHER = ("kv_gather_block_ids", "kv_gather_block_table")
+_TABLES = ("block_table", "indexer_block_table", "kv_gather_block_ids", "kv_gather_block_table")
 
 
 class DeviceFields(NamedTuple):
@@ -27,21 +27,27 @@ class DeviceFields(NamedTuple):
 
 
 class Uploader:
-    """Gives each graph the same addresses at its capture and at every replay."""
+    """Uploads what the runner's cache writes read, for a graph to the same addresses at every replay.
 
-    def __init__(self, device: Any, gathers_all_history: bool) -> None:
+    The layer has block tables of its own. `with_tables` adds vllm-ascend's, which makes the metadata whole.
+    """
+
+    def __init__(self, device: Any, with_tables: bool) -> None:
         self._device = device
-        # On any other route the gather's fields would describe what does not happen.
-        self._names = _EVERY_STEP + (_HISTORY_GATHER if gathers_all_history else ())
+        self._with_tables = with_tables
         self._graph_buffers: dict[GraphShape, Any] = {}
 
     def upload(self, metadata: Metadata, graph: GraphShape | None) -> DeviceFields:
-        names = self._names + (() if metadata.local_write_slots is None else _PCP_PREFILL)
-        arrays = {name: array for name in names if (array := getattr(metadata, name)) is not None}
+        names = _EVERY_STEP + (() if metadata.local_write_slots is None else _PCP_PREFILL)
+        lists = _present(metadata, names)
         # A strided indexer cache is written by (page, row) and not by slot.
-        slots = metadata.indexer_write_slots
-        arrays["indexer_write_pages"] = np.stack([slots // BLOCK_SIZE, slots & (BLOCK_SIZE - 1)], axis=-1)
+        lists["indexer_write_pages"] = np.stack(np.divmod(metadata.indexer_write_slots, BLOCK_SIZE), axis=-1)
+        arrays = self._in_one_copy(lists, graph)
+        if self._with_tables:
+            arrays |= self._in_one_copy(_present(metadata, _TABLES), graph=None)
+        return DeviceFields(metadata.num_decodes, metadata.num_decode_tokens, metadata.num_prefills, arrays)
 
+    def _in_one_copy(self, arrays: dict[str, Any], graph: GraphShape | None) -> dict[str, Any]:
         sizes = (array.size + -array.size % _ALIGNMENT_WORDS for array in arrays.values())
         *offsets, size = accumulate(sizes, initial=0)
         words = np.zeros(size, np.int32)
@@ -49,11 +55,10 @@ class Uploader:
             words[offset : offset + array.size] = array.ravel()
         out = self._graph_buffer(graph, size) if graph else None
         uploaded = async_tensor_h2d(words, device=self._device, out=out)
-        views = {
+        return {
             name: uploaded[offset : offset + array.size].view(array.shape)
             for offset, (name, array) in zip(offsets, arrays.items(), strict=True)
         }
-        return DeviceFields(metadata.num_decodes, metadata.num_decode_tokens, metadata.num_prefills, views)
 
     def _graph_buffer(self, graph: GraphShape, size: int) -> Any:
         if graph not in self._graph_buffers:
@@ -64,3 +69,7 @@ class Uploader:
                     shared = torch.empty(size, dtype=torch.int32, device=self._device)
             self._graph_buffers[graph] = shared
         return self._graph_buffers[graph][:size]
+
+
+def _present(metadata: Metadata, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: array for name in names if (array := getattr(metadata, name)) is not None}

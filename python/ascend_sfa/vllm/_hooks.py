@@ -5,7 +5,6 @@ from functools import cache, wraps
 from typing import Any
 
 from vllm.config import CUDAGraphMode, get_current_vllm_config, get_current_vllm_config_or_none
-from vllm.logger import init_logger
 from vllm_ascend.attention.context_parallel import sfa_cp
 from vllm_ascend.attention.indexer import AscendSFAIndexerBackend, AscendSFAIndexerMetadataBuilder
 from vllm_ascend.attention.sfa_v1 import AscendSFABackend, AscendSFAImpl
@@ -13,17 +12,17 @@ from vllm_ascend.worker.v2.block_table import AscendBlockTables
 from vllm_ascend.worker.v2.model_states.default import AscendModelState
 from vllm_ascend.worker.v2.pcp_manager import AscendPCPManager
 
+from .._errors import UnsupportedError
 from .._native import __version__
-from . import _modes, _settings, pool
-from ._attention import AttendingImpl, SelectingImpl
+from . import _config, _modes, _shards, pool
+from ._attention import DcpImpl, Impl
 from ._batch import HostBlockTables
 from ._builders import DcpBuilder, IndexerBuilder, PcpDcpBuilder
 from ._engine import Engine
+from ._log import logger
+from ._stats import CALLS
 
-# vLLM's handlers serve only the loggers under its own name.
-logger = init_logger("vllm.ascend_sfa")
-
-_IMPLS = {AscendSFAImpl: SelectingImpl, sfa_cp.AscendSFADCPImpl: AttendingImpl}
+_IMPLS = {AscendSFAImpl: Impl, sfa_cp.AscendSFADCPImpl: DcpImpl}
 _BUILDERS = {
     sfa_cp.AscendSFADCPMetadataBuilder: DcpBuilder,
     sfa_cp.AscendSFAPCPDCPMetadataBuilder: PcpDcpBuilder,
@@ -55,29 +54,34 @@ def _wrap(owner: type, name: str, hook: Callable[..., Any], static: bool = False
 
 
 def _choose_impl(stock: Callable[[], type]) -> type:
-    config = get_current_vllm_config()
-    if config.model_config.hf_text_config.model_type == _modes.MTP_MODEL_TYPE:
-        return stock()
-    _modes.check_supported(config)
-    if mode := _modes.inexact_lengths(config):
-        logger.warning_once(
-            "ascend-sfa leaves the stock builders and attention in place: with %s, "
-            "the host may know sequence lengths only as upper bounds.",
-            mode,
-        )
-        return stock()
+    impl, config = stock(), get_current_vllm_config()
+    _count_calls_of(impl)
+    if not _modes.serves(config):
+        _modes.warn_if_left_to_stock(config)
+        return impl
     logger.info_once(_summary(config))
-    return _IMPLS[stock()]
+    _shards.announce(config)
+    return _IMPLS[impl]
+
+
+@cache
+def _count_calls_of(impl: type) -> None:
+    def count(stock: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not layer._is_mtp_layer:
+            # The stock attention always follows the stock selection, unless the layer shares one.
+            CALLS["stock_select"] += not layer.skip_topk
+            CALLS["stock_attend"] += 1
+        return stock(layer, *args, **kwargs)
+
+    _wrap(impl, "_execute_sparse_flash_attention_process", count)
 
 
 def _summary(config: Any) -> str:
-    replaced = "selection"
-    if config.parallel_config.decode_context_parallel_size > 1:
-        replaced += " and attention"
+    replaced = "selection and attention"
     if _modes.replaces_builders(config):
         replaced = f"the metadata builders, {replaced}"
-    routing = ", ".join(f"{name}={value}" for name, value in _settings.routing().items())
-    summary = f"ascend-sfa {__version__} replaces {replaced} ({routing})."
+    options = ", ".join(f"{name}={value}" for name, value in _config.layer_options().items())
+    summary = f"ascend-sfa {__version__} replaces {replaced} ({options})."
     if config.speculative_config is not None:
         summary += (
             " Draft steps have only upper bounds on the host, so the builders and MTP layers stay stock."
@@ -87,7 +91,11 @@ def _summary(config: Any) -> str:
 
 def _choose_builder(stock: Callable[[], type]) -> type:
     builder, config = stock(), get_current_vllm_config_or_none()
-    return _BUILDERS.get(builder, builder) if config and _modes.replaces_builders(config) else builder
+    if config is None or not _modes.serves(config):
+        return builder
+    # Beside an MTP layer the indexer's builder runs the stock code, but must still know of a sharded cache.
+    shards_indexer = builder is AscendSFAIndexerMetadataBuilder and _shards.is_active(config)
+    return _BUILDERS.get(builder, builder) if shards_indexer or _modes.replaces_builders(config) else builder
 
 
 def _append_block_ids(
@@ -118,28 +126,41 @@ def _prepare_attn(
 ) -> Any:
     """Plans a target step, then lets the runner call the builders. This runs before each graph replay too."""
     arguments = (input_batch, cudagraph_mode, block_tables, slot_mappings, attn_groups, kv_cache_config)
-    engine, group = _target_group(state.vllm_config, attn_groups)
-    in_graph = for_capture or cudagraph_mode == CUDAGraphMode.FULL
-    # A warm-up or an idle rank has no requests to plan. A graph, though, always runs what it captured.
-    if engine is None or (input_batch.is_dummy and not in_graph):
+    engine = Engine.of(state.vllm_config)
+    cache_group = None if engine is None else _cache_group(engine, attn_groups)
+    if engine is None or cache_group is None:
         return stock(state, *arguments, for_capture, *args, **kwargs)
 
-    graph = engine.graph_shape(input_batch, for_capture) if in_graph else None
-    try:
-        if in_graph or input_batch.num_tokens:
-            engine.load(input_batch, state.pcp_manager, group.kv_cache_group_id, graph)
-        metadata = stock(state, *arguments, for_capture, *args, **kwargs)
-    finally:
-        engine.fields = None
-    for name in group.layer_names:
-        metadata[name].sfa_planned = True
+    graph = padded_tokens = None
+    if for_capture or cudagraph_mode == CUDAGraphMode.FULL:
+        graph = engine.graph_shape(input_batch, for_capture)
+    else:
+        padded_tokens = _eager_padding(input_batch, cudagraph_mode, has_pcp=state.pcp_manager is not None)
+    step = engine.load(input_batch, state.pcp_manager, cache_group, graph, padded_tokens)
+    metadata = stock(state, *arguments, for_capture, *args, **kwargs)
+    for name in engine.layer_names:
+        metadata[name].sfa_step = step
     return metadata
 
 
-def _target_group(config: Any, attn_groups: Any) -> tuple[Engine | None, Any]:
-    """The group of the layers that run our core, with their engine. A draft's own groups hold none."""
-    for groups in attn_groups:
-        for group in groups:
-            if engine := Engine.of(config, group.layer_names):
-                return engine, group
-    return None, None
+def _cache_group(engine: Engine, attn_groups: Any) -> int | None:
+    """The cache group whose block ids our layers use, or None if these are a draft's groups.
+
+    It has several attention groups if the layers differ, as those that share a top-k do.
+    """
+    ours = set(engine.layer_names)
+    groups = [group for groups in attn_groups for group in groups if not ours.isdisjoint(group.layer_names)]
+    ids = {group.kv_cache_group_id for group in groups}
+    if len(ids) > 1:
+        raise UnsupportedError("ascend-sfa needs all attention layers in one KV cache group")
+    return ids.pop() if ids else None
+
+
+def _eager_padding(batch: Any, cudagraph_mode: Any, has_pcp: bool) -> int | None:
+    """How many tokens the attention gets outside a full graph, if that includes padding.
+
+    A dummy batch, as in a warm-up or on an idle data-parallel rank, is nothing but padding.
+    """
+    if has_pcp or (batch.is_dummy and cudagraph_mode == CUDAGraphMode.PIECEWISE):
+        return int(batch.num_tokens_after_padding)
+    return int(batch.num_tokens) if batch.is_dummy else None

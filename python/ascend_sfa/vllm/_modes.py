@@ -1,60 +1,102 @@
-"""Which of vLLM's configurations the plugin serves, leaves to the stock path, or refuses."""
+"""Which of vLLM's configurations the plugin serves. Any other keeps the stock path, with one warning.
+
+The answer depends on the configuration alone, so all ranks give the same one.
+"""
 
 from typing import Any
 
 from vllm_ascend.ascend_config import get_ascend_config
-from vllm_ascend.utils import is_pd_decode_recompute_scheduler_enabled, model_uses_kpool_indexer
+from vllm_ascend.device import device_config
+from vllm_ascend.utils import model_uses_kpool_indexer
 
-from ._settings import refusal
+from .._errors import InvalidArgumentError, UnsupportedError
+from ._config import BLOCK_SIZE, MAIN_FORMATS, layer_config
+from ._log import logger
 
-BLOCK_SIZE = 128
-MODEL_TYPES = ("deepseek_v32", "glm_moe_dsa")
-MTP_MODEL_TYPE = "deepseek_mtp"
-CACHE_FORMATS: dict[str, Any] = {"auto": "auto", "bfloat16": "auto", "float16": "auto", "int8": "int8"}
-
-
-def check_supported(config: Any) -> None:
-    """Refuses, by name, every mode that changes a layout or a step in a way that the tests do not cover."""
-    ascend, model, cache = get_ascend_config(), config.model_config.hf_text_config, config.cache_config
-    modes = {
-        f"model type {model.model_type!r}": model.model_type not in MODEL_TYPES,
-        "a pooled indexer (index_kpool)": model_uses_kpool_indexer(config.model_config),
-        "a rope width of zero": not getattr(model, "qk_rope_head_dim", 0),
-        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype not in CACHE_FORMATS,
-        f"--block-size {cache.block_size}": cache.block_size != BLOCK_SIZE,
-        "an 8-bit indexer cache": ascend.enable_sparse_li_c8,
-        "a 4-bit indexer cache": ascend.enable_sparse_li_c4,
-        "HiSparse": config.attention_config.hisparse_config is not None,
-        "sparse KV offload": ascend.sparse_kv_offload_config.enabled,
-        "KV layer parallelism (enable_kvpp)": ascend.kvpp_config.size > 1,
-        "sleep mode": config.model_config.enable_sleep_mode,
-        "elastic expert parallelism": config.parallel_config.enable_elastic_ep,
-        "Xlite graphs": ascend.xlite_graph_config.enabled,
-        "recompute_scheduler_enable on a decode node": is_pd_decode_recompute_scheduler_enabled(config),
-    }
-    if refused := [name for name, active in modes.items() if active]:
-        raise refusal(" or ".join(refused))
+_MODEL_TYPES = ("deepseek_v32", "glm_moe_dsa")
+_INDEX_FORMATS = ("auto", "bf16", "int8")
 
 
-def inexact_lengths(config: Any) -> str | None:
-    """Names the mode, if any, in which the host may know a target step's lengths only as upper bounds.
-
-    The device alone knows how many drafts were rejected. With MTP the runner copies that count back before
-    each step; with the other methods it may not. The answer holds for the whole run, because a graph is
-    captured once.
-    """
-    speculation = config.speculative_config
+def is_draft(config: Any) -> bool:
+    """Whether `config` is the copy with which vLLM builds a draft model."""
+    model, speculation = config.model_config, config.speculative_config
     if speculation is None:
-        return None
-    if speculation.method != "mtp":
-        return f"speculative method {speculation.method!r}"
-    if speculation.enable_adaptive_verification:
-        return "adaptive verification"
-    if config.parallel_config.pipeline_parallel_size > 1:
-        return "MTP with pipeline parallelism"
-    return None
+        return False
+    own_model = model is speculation.draft_model_config and model is not speculation.target_model_config
+    return bool(own_model or model.hf_text_config.model_type == "deepseek_mtp")
+
+
+def serves(config: Any) -> bool:
+    return not is_draft(config) and not _obstacles(config)
 
 
 def replaces_builders(config: Any) -> bool:
     """An MTP layer runs the stock core on the target's metadata, which must then be the stock builders'."""
-    return config.parallel_config.decode_context_parallel_size > 1 and config.speculative_config is None
+    has_dcp = config.parallel_config.decode_context_parallel_size > 1
+    return has_dcp and config.speculative_config is None and serves(config)
+
+
+def warn_if_left_to_stock(config: Any) -> None:
+    if config.model_config is not None and not is_draft(config) and (obstacles := _obstacles(config)):
+        logger.warning_once(
+            "ascend-sfa leaves the stock attention in place, because it does not support %s.",
+            " or ".join(obstacles),
+        )
+
+
+def _obstacles(config: Any) -> list[str]:
+    """Names each setting that we cannot serve."""
+    model_type = config.model_config.hf_text_config.model_type
+    if model_type not in _MODEL_TYPES:
+        return [f"model type {model_type!r}"]
+    settings = _other_layouts(config) | _inexact_lengths(config)
+    return [name for name, active in settings.items() if active] or _beyond_the_library(config)
+
+
+def _other_layouts(config: Any) -> dict[str, bool]:
+    """Settings that change a cache or a step in a way that we do not follow."""
+    ascend = get_ascend_config()
+    model = config.model_config.hf_text_config
+    cache = config.cache_config
+    index_format = config.attention_config.indexer_kv_dtype
+    return {
+        "Ascend 950": device_config.is_950(),
+        "Ascend 310P": device_config.is_310p(),
+        "a model without an indexer": not getattr(model, "index_topk", None),
+        "a pooled indexer (index_kpool)": model_uses_kpool_indexer(config.model_config),
+        "a rope width of zero": not getattr(model, "qk_rope_head_dim", 0),
+        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype not in MAIN_FORMATS,
+        f"--attention-config.indexer_kv_dtype {index_format}": index_format not in _INDEX_FORMATS,
+        f"--block-size {cache.block_size}": cache.block_size != BLOCK_SIZE,
+        "HiSparse (hisparse_config)": config.attention_config.hisparse_config is not None,
+        "sparse KV offload (sparse_kv_offload_config)": ascend.sparse_kv_offload_config.enabled,
+        "KV layer parallelism (enable_kvpp)": ascend.kvpp_config.size > 1,
+        "sleep mode (--enable-sleep-mode)": config.model_config.enable_sleep_mode,
+        "elastic expert parallelism (--enable-elastic-ep)": config.parallel_config.enable_elastic_ep,
+        "Xlite graphs (xlite_graph_config)": ascend.xlite_graph_config.enabled,
+    }
+
+
+def _inexact_lengths(config: Any) -> dict[str, bool]:
+    """Settings with which the host may know a target step's lengths only as upper bounds.
+
+    The device alone knows how many drafts were rejected. With MTP the runner copies that count back before
+    each step; with the other methods it may not.
+    """
+    speculation = config.speculative_config
+    if speculation is None:
+        return {}
+    is_mtp = speculation.method == "mtp"
+    return {
+        f"speculative method {speculation.method!r}": not is_mtp,
+        "adaptive verification (enable_adaptive_verification)": speculation.enable_adaptive_verification,
+        "MTP with pipeline parallelism": is_mtp and config.parallel_config.pipeline_parallel_size > 1,
+    }
+
+
+def _beyond_the_library(config: Any) -> list[str]:
+    try:
+        layer_config(config, scale=1.0)
+    except (InvalidArgumentError, UnsupportedError) as error:
+        return [f"these sizes ({error})"]
+    return []
