@@ -193,6 +193,128 @@ fn a_collective_waits_for_its_peers_and_compares_their_sizes() {
     }
 }
 
+const INT8: usize = 2;
+const INT32: usize = 3;
+const TILING_REFUSED: i32 = 561002;
+
+/// Descriptors of a device's 64 bytes, and the calls of built-in operators on them.
+struct Operands<'a> {
+    device: &'a Device,
+    tensors: Vec<usize>,
+}
+
+impl<'a> Operands<'a> {
+    fn new(device: &'a Device, words: [i32; 16]) -> Self {
+        assert_eq!(
+            call!("aclrtMemcpyAsync", device.memory, 64, words.as_ptr(), 64, UPLOAD, device.stream),
+            0
+        );
+        Self { device, tensors: Vec::new() }
+    }
+
+    /// A view from element `offset` on.
+    fn tensor(&mut self, dtype: usize, offset: usize, shape: &[i64], strides: &[i64]) -> usize {
+        let storage = [64i64];
+        let tensor = call!(
+            "libnnopbase.so", "aclCreateTensor" -> usize,
+            shape.as_ptr(), shape.len(), dtype, strides.as_ptr(), offset, 2, storage.as_ptr(), 1, self.device.memory
+        );
+        self.tensors.push(tensor);
+        tensor
+    }
+
+    /// Runs both phases, of which `plan` is the first. Gives the memory afterwards, or the status of a refusal.
+    fn run(&self, name: &str, plan: impl FnOnce(*mut usize, *mut usize) -> i32) -> Result<[i32; 16], i32> {
+        let mut bytes = 0;
+        let mut executor = 0;
+        match plan(&raw mut bytes, &raw mut executor) {
+            0 => {}
+            status => return Err(status),
+        }
+        let library = emulator::home(Package::BuiltIn).join("lib64/libopapi.so");
+        let launch: extern "C" fn(usize, usize, usize, usize) -> i32 = emulator::function_of(&library, name);
+        let Device { memory, stream, .. } = *self.device;
+        let workspace = create!("aclrtMalloc", bytes + 1, 0);
+        assert_eq!(launch(workspace, bytes, executor, stream), 0);
+        let mut words = [0; 16];
+        assert_eq!(call!("aclrtMemcpyAsync", &raw mut words, 64, memory, 64, DOWNLOAD, stream), 0);
+        call!("aclrtFree", workspace);
+        Ok(words)
+    }
+}
+
+impl Drop for Operands<'_> {
+    fn drop(&mut self) {
+        for &tensor in &self.tensors {
+            call!("libnnopbase.so", "aclDestroyTensor" -> i32, tensor);
+        }
+    }
+}
+
+#[test]
+fn the_cache_write_ignores_row_strides_and_counts_skipped_rows() {
+    let _emulator = Emulator::start();
+    let device = Device::open(0);
+    // A cache of two slots of one word, the slot list, and rows that have a word between them.
+    let mut operands = Operands::new(&device, [0, 0, 0, 1, -1, 10, 99, 20, 99, 30, 0, 0, 0, 0, 0, 0]);
+    let mut write = |count: i64| {
+        let cache = operands.tensor(INT8, 0, &[1, 2, 1, 4], &[8, 4, 4, 1]);
+        let slots = operands.tensor(INT32, 2, &[count], &[1]);
+        let rows = operands.tensor(INT8, 20, &[count, 1, 4], &[8, 4, 1]);
+        operands.run("aclnnScatterPaKvCache", |bytes, executor| {
+            call!(
+                "libopapi.so", "aclnnScatterPaKvCacheGetWorkspaceSize" -> i32,
+                rows, cache, slots, rows, cache, 0, 0, 0, c"Norm".as_ptr(), c"None".as_ptr(), 0, 0, bytes, executor
+            )
+        })
+    };
+    assert_eq!(write(2).unwrap()[..2], [10, 99]);
+    assert_eq!(write(3), Err(TILING_REFUSED));
+}
+
+#[test]
+fn int32_goes_through_f32_with_a_factor_and_in_a_division() {
+    let _emulator = Emulator::start();
+    let device = Device::open(0);
+    let mut operands = Operands::new(&device, [(1 << 26) + 3; 16]);
+    let [input, out] = [0, 8].map(|offset| operands.tensor(INT32, offset, &[1], &[1]));
+    let mut value = 2i32;
+    let two = call!("libnnopbase.so", "aclCreateScalar" -> usize, &raw mut value, INT32);
+    let sum = operands.run("aclnnAdd", |bytes, executor| {
+        call!("libopapi.so", "aclnnAddGetWorkspaceSize" -> i32, input, input, two, out, bytes, executor)
+    });
+    let half = operands.run("aclnnFloorDivides", |bytes, executor| {
+        call!("libopapi.so", "aclnnFloorDividesGetWorkspaceSize" -> i32, input, two, out, bytes, executor)
+    });
+    call!("libnnopbase.so", "aclDestroyScalar" -> i32, two);
+    assert_eq!([sum.unwrap()[8], half.unwrap()[8]], [3 << 26, 1 << 25]);
+}
+
+#[test]
+fn some_strided_outputs_fall_to_the_ai_cpu_or_are_refused() {
+    let emulator = Emulator::start();
+    let device = Device::open(0);
+    let mut operands = Operands::new(&device, [0; 16]);
+    let source = operands.tensor(INT8, 48, &[2, 2, 2], &[4, 2, 1]);
+    // One level of gaps, a transposition, two levels, and one level with the axes out of order.
+    for (strides, on_ai_cpu) in [([6, 3, 1], 0), ([2, 4, 1], 0), ([7, 3, 1], 1), ([3, 6, 1], 1)] {
+        let target = operands.tensor(INT8, 0, &[2, 2, 2], &strides);
+        let before = emulator.count(Counter::AiCpu, None);
+        let copied = operands.run("aclnnInplaceCopy", |bytes, executor| {
+            call!("libopapi.so", "aclnnInplaceCopyGetWorkspaceSize" -> i32, target, source, bytes, executor)
+        });
+        assert!(copied.is_ok());
+        assert_eq!(emulator.count(Counter::AiCpu, None) - before, on_ai_cpu, "{strides:?}");
+    }
+
+    let target = operands.tensor(INT8, 0, &[2, 2, 2], &[6, 3, 1]);
+    let index = operands.tensor(INT32, 8, &[2, 1], &[1, 1]);
+    let scattered = operands.run("aclnnScatterNdUpdate", |bytes, executor| {
+        call!("libopapi.so", "aclnnScatterNdUpdateGetWorkspaceSize" -> i32, target, index, source, bytes, executor)
+    });
+    assert_eq!(scattered, Err(TILING_REFUSED));
+}
+
 #[test]
 fn the_operators_break_ties_their_own_way_and_lose_keys_after_a_hole() -> ascend_sfa::Result<()> {
     let _emulator = Emulator::start();

@@ -152,7 +152,8 @@ void attention(Operator &op, Source source, const AttentionCall &call, Handle qu
         a.query_rope.expect(a.query.type, {a.requests.tokens, a.heads, 64});
         expect_cache(a.key_rope, a.query.type, pages, {1, 64});
     }
-    op.workspace = 77479936 + std::min<int64_t>(a.heads * a.requests.tokens, 128) * 215040;
+    // An upper bound of what the vendor's tiling asks for.
+    op.workspace = 77479936 + std::min<int64_t>(a.heads * a.requests.tokens, 64) * 430080;
     op.run = [a] { a.run(); };
     op.record(label(source),
               format("f:%.9g i:%ld s:%s s:%s i:%ld i:%ld i:%ld i:%ld b:%d", call.scale,
