@@ -1,6 +1,6 @@
 //! What a steady decode step asks of the device. docs/npu.md has the same table.
 
-use ascend_sfa::plan::{CacheFormat, GraphShape, QuerySplit};
+use ascend_sfa::plan::{CacheFormat, GraphShape, QuerySplit, Routes, TokenSplit};
 use fastrand::Rng;
 
 use crate::common::ranks::{OnDevice, Runner, as_inputs, check, on_each_rank};
@@ -10,11 +10,35 @@ use crate::emulator::{Counter, Emulator};
 use crate::graphs;
 use crate::layer::{config, ranks, ties};
 
+/// How a decode layer attends.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Way {
+    Plain,
+    TokenSplit,
+    NarrowRows,
+}
+
 /// Rank 0's launches and collectives in a layer with an indexer, then in one that shares its top-k.
-fn steady_decode(sizes: (usize, usize, usize), format: CacheFormat, kernels: bool) -> [(u64, u64); 2] {
-    let (emulator, mut config) = (Emulator::start(), config(sizes, 1));
-    (config.kv_cache, config.index_cache, config.routing.query_split) = (format, format, QuerySplit::Off);
-    (config.shape.index_heads, config.shape.heads) = (64, 2 * sizes.0);
+fn steady_decode(
+    sizes: (usize, usize, usize),
+    format: CacheFormat,
+    kernels: bool,
+    way: Way,
+) -> [(u64, u64); 2] {
+    let emulator = Emulator::start();
+    let mut config = config(sizes, 1);
+    config.kv_cache = format;
+    config.index_cache = format;
+    config.routing.query_split = QuerySplit::Off;
+    config.shape.index_heads = 64;
+    config.shape.heads = 2 * sizes.0;
+    config.token_split = if way == Way::TokenSplit { TokenSplit::On } else { TokenSplit::Off };
+    if way == Way::NarrowRows {
+        // An invariant layer with automatic routes has them whatever they cost.
+        config.topology = config.topology.with_blocks(16, 1).unwrap();
+        config.routing.routes = Routes::Auto;
+        config.batch_invariant = true;
+    }
     let mut trace = Trace::new(config, &[true, false], &[(9, 12), (7, 10)], false, &mut Rng::with_seed(7));
     let graph = Some(GraphShape { requests: 2, tokens: 2, context: 16 });
     trace.steps = vec![Step::of(&[(0, 0, 9), (1, 0, 7)])];
@@ -35,8 +59,10 @@ fn steady_decode(sizes: (usize, usize, usize), format: CacheFormat, kernels: boo
         };
         let mut expected = host_side();
         expected[0] += 1;
+        // Nothing waits for this one: it posts the ranks' check of the step.
+        expected[1] += u64::from(config.topology.stage_size() > 1);
         runner.load(&trace.steps[2]).unwrap();
-        let layers = [0, 1].map(|index| {
+        let [first, with_indexer, sharing] = [0, 0, 1].map(|index| {
             let (launches, collectives) = (count(Counter::Launches), count(Counter::Collectives));
             let inputs = as_inputs(&inputs, index == 0);
             runner.caches[index]
@@ -44,8 +70,11 @@ fn steady_decode(sizes: (usize, usize, usize), format: CacheFormat, kernels: boo
                 .unwrap();
             (count(Counter::Launches) - launches, count(Counter::Collectives) - collectives)
         });
-        assert_eq!(host_side(), expected, "one upload, and nothing else");
-        layers
+        assert_eq!(host_side(), expected, "one upload and the check, and nothing else");
+        // The step's first layer also has that check: a copy and an all-gather.
+        let check = u64::from(config.topology.stage_size() > 1);
+        assert_eq!(first, (with_indexer.0 + check, with_indexer.1 + check));
+        [with_indexer, sharing]
     });
     counted[0]
 }
@@ -54,15 +83,18 @@ fn steady_decode(sizes: (usize, usize, usize), format: CacheFormat, kernels: boo
 fn a_steady_decode_layer_keeps_its_launch_and_collective_counts() {
     let (plain, int8) = (CacheFormat::Auto, CacheFormat::Int8);
     let table = [
-        ((1, 1, 1), plain, true, [(5, 0), (2, 0)]),
-        ((2, 1, 2), plain, true, [(12, 2), (8, 2)]),
-        ((2, 1, 2), plain, false, [(34, 2), (16, 2)]),
-        ((2, 2, 4), plain, true, [(13, 3), (9, 3)]),
-        ((2, 2, 4), plain, false, [(41, 3), (23, 3)]),
-        ((2, 2, 4), int8, true, [(26, 3), (13, 3)]),
+        ((1, 1, 1), plain, true, Way::Plain, [(5, 0), (2, 0)]),
+        ((2, 1, 2), plain, true, Way::Plain, [(12, 2), (9, 2)]),
+        ((2, 1, 2), plain, false, Way::Plain, [(34, 2), (31, 2)]),
+        ((2, 2, 4), plain, true, Way::Plain, [(13, 3), (10, 3)]),
+        ((2, 2, 4), plain, false, Way::Plain, [(35, 3), (32, 3)]),
+        ((2, 2, 4), int8, true, Way::Plain, [(26, 3), (14, 3)]),
+        ((2, 1, 1), plain, true, Way::TokenSplit, [(10, 2), (7, 2)]),
+        ((2, 1, 2), plain, true, Way::NarrowRows, [(26, 2), (23, 2)]),
     ];
-    let counted = table
-        .map(|(sizes, format, kernels, _)| (sizes, format, kernels, steady_decode(sizes, format, kernels)));
+    let counted = table.map(|(sizes, format, kernels, way, _)| {
+        (sizes, format, kernels, way, steady_decode(sizes, format, kernels, way))
+    });
     assert_eq!(counted, table);
 }
 

@@ -1,20 +1,29 @@
 //! The layer's own test bodies, on the Ascend backend over HCCL.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
-use ascend_sfa::backend::ascend::Options;
+use ascend_sfa::backend::ascend::{Npu, Options};
 use ascend_sfa::comm::hccl::ThreadRanks;
+use ascend_sfa::comm::local_ranks;
+use ascend_sfa::layer::Layer;
 use ascend_sfa::memory::DType;
-use ascend_sfa::plan::{AttentionShape, CacheFormat, LayerConfig, Limits, QuerySplit, Routes, Routing};
+use ascend_sfa::plan::{
+    AttentionShape, CacheFormat, GraphShape, LayerConfig, Limits, QuerySplit, Routes, Routing, TokenSplit,
+};
 use ascend_sfa::topology::Topology;
 use fastrand::Rng;
 
-use crate::common::ranks::{Ties, check, serve};
-use crate::common::trace::Trace;
-use crate::common::{divisors, pick};
+use crate::common::ranks::{Selections, Ties, check, on_each_rank, serve};
+use crate::common::trace::{Calls, Step, Trace};
+use crate::common::{divisors, least_named_in, pick};
 use crate::emulator::Package::{BuiltIn, V023, V035};
 use crate::emulator::{Counter, Emulator, Package};
-use crate::rig::cann;
+use crate::graphs;
+use crate::rig::{assert_refused, cann, npu};
+
+/// What each rank sends to every other in a step, to show that they have the same batch.
+const FINGERPRINT_BYTES: usize = 128;
 
 /// The operators' fixed widths, with as little else as they allow.
 pub fn config((tp, pcp, dcp): (usize, usize, usize), shards: usize) -> LayerConfig {
@@ -36,11 +45,15 @@ pub fn config((tp, pcp, dcp): (usize, usize, usize), shards: usize) -> LayerConf
     config
 }
 
-/// They merge by rounded scores where there are no others, so that this route is tested too.
-pub fn ranks(config: &LayerConfig, package: Package, kernels: bool) -> ThreadRanks {
+fn allowing_rounded_scores() -> Options {
     let mut options = Options::default();
     options.merge_rounded_scores = true;
-    ThreadRanks::new(&cann(package, kernels), &config.topology, None, options).unwrap()
+    options
+}
+
+/// They merge by rounded scores where there are no others, so that this route is tested too.
+pub fn ranks(config: &LayerConfig, package: Package, kernels: bool) -> ThreadRanks {
+    ThreadRanks::new(&cann(package, kernels), &config.topology, None, allowing_rounded_scores()).unwrap()
 }
 
 /// Scores are exact in f32, but the int8 indexers round to f16 on the way and vllm-ascend 0.23 returns 16
@@ -53,17 +66,29 @@ pub fn ties(config: &LayerConfig, package: Package) -> Ties {
     })
 }
 
+/// The least workspace that a layer on these operators takes.
+fn least_workspace(config: &LayerConfig, package: Package) -> usize {
+    let _emulator = Emulator::start();
+    let mut config = *config;
+    config.workspace_bytes = Some(0);
+    let npu = Npu::open(&cann(package, false), 0, allowing_rounded_scores()).unwrap();
+    let communicator = local_ranks(&config.topology, Duration::from_secs(1)).remove(0);
+    least_named_in(&Layer::new(config, 0, npu.backend(), Box::new(communicator)).err().unwrap())
+}
+
 /// Serves a trace and checks it against the oracle. Returns the names of the calls that it made.
 fn run(trace: &Trace, package: Package, kernels: bool) -> HashSet<String> {
     let (emulator, config) = (Emulator::start(), &trace.config);
     let ranks = ranks(config, package, kernels);
     let served = serve(trace, |rank| ranks.open(rank));
-    // With one layer, the reported cost is all the work.
+    // With one layer, the reported cost is all the work but the ranks' check of each step.
+    let check_bytes = (trace.steps.len() * (config.topology.stage_size() - 1) * FINGERPRINT_BYTES) as u64;
     for (device, steps) in served.iter().enumerate().filter(|_| trace.indexer_layers.len() == 1) {
         let costs =
             steps.as_ref().unwrap_or_else(|error| panic!("{config:?}: {error}")).iter().map(|step| step.cost);
-        let reported =
-            costs.fold([0; 2], |[pairs, bytes], cost| [pairs + cost.scored_pairs, bytes + cost.recv_bytes]);
+        let reported = costs.fold([0, check_bytes], |[pairs, bytes], cost| {
+            [pairs + cost.scored_pairs, bytes + cost.recv_bytes]
+        });
         let counted = [Counter::ScoredPairs, Counter::RecvBytes]
             .map(|counter| emulator.count(counter, Some(device as u32)));
         assert_eq!(reported, counted, "rank {device} of {config:?}");
@@ -102,7 +127,14 @@ fn sweep(package: Package, kernels: bool, topologies: &[(usize, usize, usize)]) 
         config.dtype = pick(rng, &[DType::Bf16, DType::Bf16, DType::F16]);
         config.shape.rope_dim = if package == V035 { pick(rng, &[64, 64, 0]) } else { 64 };
         let layers = pick::<&[bool]>(rng, &[&[true], &[true], &[true, false]]);
-        calls.extend(run(&Trace::random(config, layers, 48, rng.bool(), rng), package, kernels));
+        config.token_split = pick(rng, &[TokenSplit::On, TokenSplit::On, TokenSplit::Off, TokenSplit::Auto]);
+        // With automatic routes, this makes the index rows narrow wherever they can be.
+        config.batch_invariant = rng.bool();
+        config.shape.topk = pick(rng, &[6, 20]);
+        let mut trace = Trace::random(config, layers, 48, rng.bool(), rng);
+        trace.calls = pick(rng, &[Calls::Forward, Calls::Stages, Calls::StagesSendingEarly]);
+        trace.config.workspace_bytes = rng.bool().then(|| least_workspace(&trace.config, package));
+        calls.extend(run(&trace, package, kernels));
     }
     calls
 }
@@ -197,4 +229,90 @@ fn indexer_shards_select_the_true_best_of_close_scores_by_default() {
         exact,
         "the scores are not close"
     );
+}
+
+/// Serves the steps that have a graph shape by replay, and returns the emulator for a look at what it got.
+fn run_with_graph(trace: &Trace, package: Package, kernels: bool) -> (Emulator, Selections) {
+    let emulator = Emulator::start();
+    let ranks = ranks(&trace.config, package, kernels);
+    let count = trace.config.topology.stage_size();
+    let served = on_each_rank(count, |rank| graphs::serve_by_replay(trace, &ranks, rank));
+    let selections = check(trace, served, ties(&trace.config, package));
+    (emulator, selections)
+}
+
+#[test]
+fn graphs_take_the_token_split_and_narrow_rows_in_the_least_workspace() {
+    let (plain, int8) = (CacheFormat::Auto, CacheFormat::Int8);
+    // The sharded unquantised indexers of 0.35 have no scores, so their keys are gathered.
+    let cases = [
+        (V035, (2, 1, 1), 1, plain),
+        (V035, (4, 1, 2), 2, plain),
+        (V035, (2, 2, 2), 2, int8),
+        (V023, (2, 2, 4), 4, plain),
+    ];
+    for (turn, (package, sizes, shards, format)) in cases.into_iter().enumerate() {
+        let mut config = config(sizes, shards);
+        config.topology = config.topology.with_blocks(16, 1).unwrap();
+        config.routing = Routing::new(Routes::Auto, QuerySplit::On);
+        config.token_split = TokenSplit::On;
+        config.batch_invariant = true;
+        config.kv_cache = format;
+        config.index_cache = format;
+        config.workspace_bytes = Some(least_workspace(&config, package));
+        let (emulator, _) = run_with_graph(&graphs::trace(config), package, turn % 2 == 0);
+        let all_heads = format!("heads={} ", config.shape.heads);
+        assert!(emulator.trace(0).iter().any(|line| line.contains(&all_heads)), "{config:?}");
+    }
+}
+
+#[test]
+fn narrow_rows_are_exact_whether_or_not_a_selection_overflows_them() {
+    const PROMPT: usize = 680;
+    let mut config = config((2, 2, 4), 1);
+    config.shape.topk = 160;
+    config.limits = Limits::new(PROMPT, 2, PROMPT + 2);
+    config.routing = Routing::new(Routes::Auto, QuerySplit::Off);
+    config.batch_invariant = true;
+    let mut trace = Trace::new(config, &[true], &[(PROMPT, PROMPT + 2); 2], false, &mut Rng::with_seed(3));
+    // The first request likes only the keys of shard 1. The second keeps its random scores.
+    let on_shard_1 = |position: usize| position / 4 % 4 == 1;
+    let clustered = &mut trace.sequences[0].layers[0];
+    for position in 0..PROMPT + 2 {
+        clustered.index_k[position][0] = if on_shard_1(position) { 64.0 } else { 0.0 };
+        clustered.index_q[position][0] = 64.0;
+        clustered.weights[position].fill(1.0);
+    }
+    let graph = Some(GraphShape { requests: 2, tokens: 2, context: PROMPT + 2 });
+    trace.steps = vec![
+        Step::of(&[(0, 0, PROMPT)]),
+        Step::of(&[(1, 0, PROMPT)]),
+        // The graph is captured without an overflow, and replayed with one.
+        Step { graph, ..Step::of(&[(1, PROMPT, 1)]) },
+        Step { graph, ..Step::of(&[(0, PROMPT, 1), (1, PROMPT + 1, 1)]) },
+        Step::of(&[(0, PROMPT + 1, 1)]),
+    ];
+    for kernels in [true, false] {
+        let (emulator, selections) = run_with_graph(&trace, V035, kernels);
+        let held_by_shard_1 = |sequence| {
+            selections[&(sequence, 0, PROMPT)].iter().filter(|&&at| on_shard_1(at as usize)).count()
+        };
+        assert!(held_by_shard_1(0) == 160 && held_by_shard_1(1) < 128);
+        let last_calls: Vec<_> =
+            emulator.trace(1).into_iter().filter(|line| line.starts_with("attend")).collect();
+        let widths: Vec<_> =
+            last_calls.iter().rev().take(2).map(|line| line.rsplit('=').next().unwrap()).collect();
+        assert_eq!(widths, ["32", "128"]);
+    }
+}
+
+#[test]
+fn a_token_split_of_more_heads_than_the_operators_take_is_refused() {
+    let _emulator = Emulator::start();
+    let mut config = config((4, 1, 1), 1);
+    config.shape.heads = 256;
+    let mut backend = npu(V035, false).backend();
+    backend.accept(&config).unwrap();
+    config.token_split = TokenSplit::On;
+    assert_refused(backend.accept(&config), &["token split", "256 heads", "128"]);
 }

@@ -164,6 +164,9 @@ void queue(const std::string &name, HcclComm handle, void *stream, const std::ve
     expect_apart(sends, receives);
     declare_collective(stream, name, accesses);
     count("collectives", device);
+    uint64_t from_others = 0;
+    for (const Share &receive : receives) from_others += receive.peer == comm->rank ? 0 : receive.bytes;
+    trace(device, format("%s ranks=%zu recv_bytes=%lu", name.c_str(), comm->peers.size(), from_others));
     if (setting("dry", 0)) return;
     auto alive = [weak = std::weak_ptr(comm)] {
         REQUIRE(!weak.expired(), DEVICE_FAULT, "its communicator was destroyed while it was queued");

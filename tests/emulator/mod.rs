@@ -154,6 +154,13 @@ impl Emulator {
         self.report("calls").lines().filter_map(entry).collect()
     }
 
+    /// The sizes of a device's attention, indexer and HCCL calls as they were queued, and a line
+    /// `scored pairs=N` for each indexer call that has run.
+    pub fn trace(&self, device: u32) -> Vec<String> {
+        let prefix = format!("{device} ");
+        self.report("trace").lines().filter_map(|line| line.strip_prefix(&prefix)).map(Into::into).collect()
+    }
+
     /// Fails one call, after `after` others, counting those of one device or all.
     pub fn fail_call(&self, after: u64, device: Option<u32>) {
         self.fail("any", after, device);

@@ -6,9 +6,9 @@ use super::splits::StepSplits;
 use super::{Options, attend, glue, installation, limits, movement, scratch, select};
 use crate::backend::{Attend, Backend, MergeCandidates, MergePartials, Select, Shard, Support, sealed};
 use crate::cann::{Job, Memory, Queue, Scratch, StepRecord};
+use crate::config::{CacheFormat, LayerConfig, MAX_TOPK, packed_row_bytes};
 use crate::error::{Result, ensure, ensure_size};
 use crate::memory::{Buffer, DType, Device, View};
-use crate::plan::{CacheFormat, LayerConfig, MAX_TOPK, packed_row_bytes};
 
 pub struct Ascend {
     queue: Arc<Queue>,
@@ -219,7 +219,7 @@ impl Backend for Ascend {
             &[tokens, packed_row_bytes(latent.dim(1), rope.dim(1), dtype)],
         )?;
         limits::activations(dtype).and_then(|()| limits::whole_groups(latent.dim(1)))?;
-        self.job(latent, |job| movement::pack_int8(job, packed.into(), latent.into(), rope.into()))
+        self.job(latent, |job| movement::pack_int8(job, packed.into(), latent, rope))
     }
 
     fn quantize_keys(&mut self, keys: View<'_>, scales: View<'_>, source: View<'_>) -> Result<()> {

@@ -8,9 +8,9 @@ use crate::cann::{
     AttentionCall, IndexerCall, Job, Operators, Origin, PackedAttention, PagedRows, QuantIndexer, Softmax,
     Type, installed,
 };
+use crate::config::{CacheFormat, LayerConfig, QUANT_GROUP, TokenSplit};
 use crate::error::{Error, Result};
 use crate::memory::DType;
-use crate::plan::{CacheFormat, LayerConfig, QUANT_GROUP};
 
 /// The most shards, and the longest interleave.
 pub const MAX_COUNT: usize = 1 << 24;
@@ -183,6 +183,10 @@ pub fn accept(job: &mut Job<'_>, config: &LayerConfig, options: Options) -> Resu
     let operators = &job.libraries().operators;
     let attention = AttentionSizes::of(config, config.local_heads() * topology.dcp_head_groups());
     attention_heads(operators, &attention)?;
+    if config.token_split == TokenSplit::On {
+        let what = format_args!("the token split of {} heads", shape.heads);
+        require(shape.heads <= MAX_HEADS, what, format_args!("its operators take {MAX_HEADS}; turn it off"))?;
+    }
     indexer(operators, &IndexerSizes::of(config, config.index_cache))?;
     if job.libraries().kernels.is_err() {
         built_in_merge(topology.dcp(), shape.latent_dim)?;

@@ -1,9 +1,9 @@
 //! Cache writes, quantisation, and the copies that give operators the layouts they need.
 
 use crate::cann::{Job, Scalar, Tensor, Type};
+use crate::config::{PackedRow, QUANT_GROUP};
 use crate::error::Result;
 use crate::memory::View;
-use crate::plan::QUANT_GROUP;
 
 /// What an operator asks of a tensor's strides.
 #[derive(Clone, Copy)]
@@ -107,8 +107,9 @@ pub fn write_slots(job: &mut Job<'_>, planes: &[(View<'_>, View<'_>)], slots: Te
     writes.into_iter().flatten().try_for_each(|write| write.finish(job))
 }
 
-pub fn pack_int8(job: &mut Job<'_>, packed: Tensor, latent: Tensor, rope: Tensor) -> Result<()> {
-    let [tokens, width] = latent.dims();
+pub fn pack_int8(job: &mut Job<'_>, packed: Tensor, latent: View<'_>, rope: View<'_>) -> Result<()> {
+    let [tokens, width] = Tensor::from(latent).dims();
+    let row = PackedRow::new(width, rope.dim(1), latent.dtype());
     let groups = width / QUANT_GROUP;
     let by_group = [tokens * groups, QUANT_GROUP];
     let latent = Needs::Dense.input(job, latent)?;
@@ -116,12 +117,9 @@ pub fn pack_int8(job: &mut Job<'_>, packed: Tensor, latent: Tensor, rope: Tensor
     let values = job.temporary(Type::I8, &[tokens, width])?;
     let scales = job.temporary(Type::F32, &[tokens, groups])?;
     job.quantize(values.reshape(&by_group), scales.reshape(&by_group[..1]), latent.reshape(&by_group))?;
-    let mut start = 0;
-    for part in [values, rope.as_bytes(), scales.as_bytes()] {
-        job.copy(packed.narrow(1, start..start + part.dim(1)), part)?;
-        start += part.dim(1);
-    }
-    Ok(())
+    job.copy(packed.narrow(1, row.latent), values)?;
+    job.copy(packed.narrow(1, row.rope), rope.as_bytes())?;
+    job.copy(packed.narrow(1, row.scales), scales.as_bytes())
 }
 
 /// Quantises `[R,W]` into int8 `keys` and f16 `scales [R,1]`.

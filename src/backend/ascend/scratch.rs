@@ -5,9 +5,9 @@
 use super::glue::TILE_BYTES;
 use super::limits::{self, AttentionSizes, Indexer, IndexerSizes};
 use crate::cann::{Libraries, Operators, Origin, PIECE_BYTES, ScratchSize, WorkSplit};
+use crate::config::{CacheFormat, LayerConfig};
 use crate::error::Result;
 use crate::memory::DType;
-use crate::plan::{CacheFormat, LayerConfig};
 
 /// The most that the vendor's attention and indexer tilings ask for on a chip of 24 cube cores. Suite `vendor`
 /// compares them with the emulator's figures.

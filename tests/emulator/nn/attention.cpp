@@ -124,6 +124,7 @@ Shape shared_operands(Operator &op, Source source, const AttentionCall &call, At
     EXPECT(source != BUILT_IN || !a.requests.table || !call.return_lse,
            "returnSoftmaxLse is not supported with PA_BSND");
     a.indices.expect(I32, {tokens, 1, a.indices.dim(2)});
+    op.sizes = format("attend tokens=%ld heads=%ld slots=%ld", tokens, a.heads, a.indices.dim(2));
     a.out = op.output("attentionOut", call.out);
     a.out.expect(a.query.type, {tokens, a.heads, LATENT});
     if (a.packed && source == BUILT_IN) return pages;

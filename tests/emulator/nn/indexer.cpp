@@ -16,6 +16,7 @@ struct Indexer {
     int64_t shards = 1, shard = 0, interleave = 1;
 
     Shape check(const char *query_layout, const char *key_layout, const char *paged, int64_t mode);
+    std::string sizes() const { return format("select tokens=%ld heads=%ld", query.dim(0), query.dim(1)); }
     int64_t limit(const Query &at) const;
     std::vector<float> score(const Query &at, int64_t limit, const KeyRows &keys,
                              const KeyRows &scales) const;
@@ -67,13 +68,16 @@ std::vector<float> Indexer::score(const Query &at, int64_t limit, const KeyRows 
 
 void Indexer::run() const {
     std::vector<Query> queries = requests.queries();
+    int64_t pairs = 0;
+    for (const Query &at : queries) pairs += std::max<int64_t>(limit(at), 0);
+    count("scored_pairs", query.device, pairs);
+    trace(query.device, format("scored pairs=%ld", pairs));
     // Without any keys the kernel sizes its clean-up as 0, and writes nothing.
     if (std::all_of(queries.begin(), queries.end(), [](const Query &at) { return at.keys == 0; })) return;
     KeyRows keys(requests, key), scales(requests, key_scale);
     for (const Query &at : queries) {
         int64_t seen = std::max<int64_t>(limit(at), 0);
         ASSUME(seen <= at.keys, "query %ld sees %ld keys, but its request has %ld", at.token, seen, at.keys);
-        count("scored_pairs", query.device, seen);
         std::vector<float> scores = score(at, seen, keys, scales);
         // Only V2's f32 form promises the lower position on a tie. The others' order depends on the query
         // count.
@@ -109,6 +113,7 @@ Indexer first_generation(Operator &op, const IndexerCall &call, const Handle *sc
     expect_cache(x.key, x.query.type, pages, {1, INDEX_WIDTH});
     if (scales) expect_cache(x.key_scale, F16, pages, {1});
     op.workspace = 73 << 20;
+    op.sizes = x.sizes();
     return x;
 }
 
@@ -218,6 +223,7 @@ void indexer_v2(Operator &op, const WorkSplit &split, const IndexerV2Call &call)
         x.interleave = split.interleave;
     }
     op.workspace = 121004032;
+    op.sizes = x.sizes();
     op.run = [=] {
         std::vector<Tensor> lengths = {x.requests.query_lens, x.requests.key_lens, global_lens};
         ASSUME(metadata.integers() == fingerprint(split, x.query.dim(1), lengths),

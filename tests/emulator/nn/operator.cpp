@@ -164,6 +164,7 @@ int second_phase(const char *name, void *workspace, uint64_t bytes, void *execut
         for (auto &operand : op->operands)
             if (operand.tensor) accesses.push_back(operand.tensor.access(operand.written));
         declare(stream, name, accesses);
+        if (!op->sizes.empty()) trace(op->device, op->sizes);
         if (op->on_ai_cpu) count("aicpu", op->device);
         launch(stream, name, [op, scratch] {
             check_range(op->device, scratch.address, op->workspace, scratch.name);

@@ -74,6 +74,8 @@ class Operator {
     uint64_t workspace = 0;
     // Whether a part of it runs on the device's slow general-purpose cores.
     bool on_ai_cpu = false;
+    // Its line in the trace, if it has one.
+    std::string sizes;
     std::function<void()> run;
 
     Tensor input(const char *what, const void *handle);

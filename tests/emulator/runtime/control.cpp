@@ -21,7 +21,7 @@ struct Control {
     std::map<const void *, std::pair<std::string, std::shared_ptr<void>>> handles;
     uintptr_t last_handle = 0;
     int64_t matching_calls = 0;
-    std::string calls, violations, failed;
+    std::string calls, trace, violations, failed;
 };
 // Never destroyed: threads may outlive the static destructors.
 Control &control = *new Control;
@@ -153,6 +153,10 @@ void count(const char *counter, int device, uint64_t amount) {
     control.counters[{counter, device}] += amount;
 }
 
+void trace(int device, const std::string &line) {
+    if (control.trace.size() < (64u << 20)) control.trace += format("%d %s\n", device, line.c_str());
+}
+
 void *new_handle(const char *kind, std::shared_ptr<void> object) {
     void *handle = reinterpret_cast<void *>((uintptr_t(1) << 53) + 64 * ++control.last_handle);
     control.handles[handle] = {kind, std::move(object)};
@@ -207,7 +211,7 @@ void cann_emulator_reset(void) {
     control.settings.clear();
     control.counters.clear();
     control.matching_calls = 0;
-    control.calls = control.violations = control.failed = "";
+    control.calls = control.trace = control.violations = control.failed = "";
 }
 
 // The settings are listed in README.md.
@@ -226,12 +230,14 @@ uint64_t cann_emulator_count(const char *counter, int32_t device) {
     return total;
 }
 
-// `topic` is "calls", "failed", "leaks" or "violations". The text lasts until the thread's next report.
+// `topic` is "calls", "trace", "failed", "leaks" or "violations". The text lasts until the thread's next
+// report.
 const char *cann_emulator_report(const char *topic) {
     using emu::control;
     static thread_local std::string text;
     std::lock_guard<std::mutex> lock(control.mutex);
     if (!strcmp(topic, "calls")) text = control.calls;
+    else if (!strcmp(topic, "trace")) text = control.trace;
     else if (!strcmp(topic, "failed")) text = control.failed;
     else if (!strcmp(topic, "leaks")) text = emu::leaks();
     else text = std::move(control.violations), control.violations.clear();

@@ -87,6 +87,8 @@ void announce();
 std::string setting(const std::string &name);
 int64_t setting(const std::string &name, int64_t fallback);
 void count(const char *counter, int device, uint64_t amount = 1);
+// Notes the sizes of a large operation, for tests that compare them with a plan.
+void trace(int device, const std::string &line);
 
 // Handles are numbers that are never reused, so a stale one is always noticed.
 void *new_handle(const char *kind, std::shared_ptr<void> object);
