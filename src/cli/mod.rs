@@ -52,7 +52,7 @@ enum Command {
     Run(run::Args),
     /// Time the layer's stages in a prefill and a decode step
     Bench(bench::Args),
-    /// List the legal topologies for a model and a device count, with KV capacity and costs
+    /// Recommend a layout for a model and a device count, and print its `vllm serve` line
     Choose(choose::Args),
     /// Draw which rank holds which tokens and slots of a batch, or print its metadata or cost
     Plan(plan::Args),

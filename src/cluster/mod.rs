@@ -199,4 +199,17 @@ impl Cluster {
     pub fn stage_times(&self) -> Vec<Vec<StageTime>> {
         self.ranks.iter().map(|rank| rank.layer.timer.times().to_vec()).collect()
     }
+
+    /// Runs `work` on every rank's thread at once, outside any step.
+    #[cfg(feature = "cli")]
+    pub(crate) fn on_each_rank<T: Send>(
+        &mut self,
+        work: impl Fn(usize, &mut dyn Backend, &mut dyn Communicator) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        threads::each(self.ranks.iter_mut(), self.hub.as_deref(), |number, rank| {
+            let (backend, communicator) = rank.layer.backend_and_communicator();
+            crate::Error::catch_panic(|| work(number, backend, communicator))
+                .inspect_err(|error| rank.layer.abort(error))
+        })
+    }
 }

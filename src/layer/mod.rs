@@ -189,6 +189,11 @@ impl Layer {
         self.backend.as_mut()
     }
 
+    #[cfg(feature = "cli")]
+    pub(crate) fn backend_and_communicator(&mut self) -> (&mut dyn Backend, &mut dyn Communicator) {
+        (self.backend.as_mut(), self.communicator.as_mut())
+    }
+
     /// The workspace that it holds now, in bytes.
     pub fn workspace_bytes(&self) -> usize {
         self.workspace.held()

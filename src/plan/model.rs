@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use formulas::{periodic_indexers, softmax_scale, yarn_mscale};
 
 /// What the sparse attention layers of a model look like.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Model {
     /// The sizes of each layer.
@@ -21,6 +21,17 @@ pub struct Model {
     pub indexer_layers: Vec<bool>,
     /// The longest request, where the model states it.
     pub max_context: Option<usize>,
+    /// The `model_type` of its `config.json`.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
+    pub(crate) model_type: Option<String>,
+}
+
+/// Models with the same layers are equal, whatever their type is called.
+impl PartialEq for Model {
+    fn eq(&self, other: &Self) -> bool {
+        let Self { shape, indexer_layers, max_context, model_type: _ } = self;
+        *shape == other.shape && *indexer_layers == other.indexer_layers && *max_context == other.max_context
+    }
 }
 
 impl Model {
@@ -40,16 +51,21 @@ impl Model {
         };
         let deepseek = shape(128, 64, softmax_scale(128 + 64, yarn_mscale(40.0, 1.0)));
         let glm = shape(64, 32, softmax_scale(192 + 64, 1.0));
-        let (shape, indexer_layers, max_context) = match name.to_lowercase().as_str() {
-            "deepseek-v3.2" => (deepseek, vec![true; 61], 163_840),
-            "glm-5" => (glm, vec![true; 78], 202_752),
-            "glm-5.2" => (glm, periodic_indexers(78, 4, 3), 1 << 20),
+        let (model_type, shape, indexer_layers, max_context) = match name.to_lowercase().as_str() {
+            "deepseek-v3.2" => ("deepseek_v32", deepseek, vec![true; 61], 163_840),
+            "glm-5" => ("glm_moe_dsa", glm, vec![true; 78], 202_752),
+            "glm-5.2" => ("glm_moe_dsa", glm, periodic_indexers(78, 4, 3), 1 << 20),
             _ => {
                 let known = Self::NAMES.join(", ");
                 return Err(Error::invalid("model", format_args!("expected one of {known}; got `{name}`")));
             }
         };
-        Ok(Self { shape, indexer_layers, max_context: Some(max_context) })
+        Ok(Self {
+            shape,
+            indexer_layers,
+            max_context: Some(max_context),
+            model_type: Some(model_type.to_owned()),
+        })
     }
 
     /// Reads the text of a Hugging Face `config.json`, or its `text_config` if it has one.

@@ -131,4 +131,20 @@ impl Preview {
         forecast.workspace_bytes = self.workspace_bytes();
         Ok(forecast)
     }
+
+    /// The same, and the time of a layer that shares an earlier one's top-k.
+    #[cfg(feature = "cli")]
+    pub fn forecast_with_sharing(&mut self, rank: usize) -> Result<(Forecast, f64)> {
+        use super::program::Segment;
+
+        let forecast = self.forecast(rank)?;
+        // Make the program that of a sharing layer. The next question lowers it afresh.
+        let main_write = std::mem::take(self.program.ops_mut(Segment::WriteMain));
+        for segment in Segment::LAYER.into_iter().filter(|each| !Segment::SHARING_LAYER.contains(each)) {
+            self.program.ops_mut(segment).clear();
+        }
+        *self.program.ops_mut(Segment::Write) = main_write;
+        let lines = explain::lines(&self.program, self.scheduler.setting());
+        Ok((forecast, lines.iter().map(|line| line.end_us).fold(0.0, f64::max)))
+    }
 }

@@ -31,6 +31,8 @@ pub(crate) use program::{PatternKind, Program, Segment, SparseTable};
 pub(crate) use records::IndexQuery;
 pub(crate) use strategy::{FINGERPRINT_BYTES, Setting};
 pub use strategy::{RequestRoutes, Route};
+#[cfg(feature = "cli")]
+pub(crate) use time::{MODEL_INDEX_HEADS, MODEL_SLOTS};
 
 use crate::config::{LayerConfig, Limits};
 use crate::error::{Error, Result, ensure};

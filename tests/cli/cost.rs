@@ -1,4 +1,4 @@
-//! `plan --cost`, `choose`, `demo` and `bench`.
+//! `plan --cost`, `demo` and `bench`.
 
 use serde_json::{Value, json};
 
@@ -48,21 +48,6 @@ fn each_pair_is_scored_once_and_evenly() {
         let pairs = &cost(step, "")["scored_pairs"];
         assert!(busiest(pairs) <= 1.1 * one_device / per_rank(pairs).count() as f64, "{step}: {pairs}");
     }
-}
-
-#[test]
-fn choose_lists_the_legal_topologies_with_their_capacity() {
-    let listed =
-        run("choose --model glm-5.2 --devices 6 --context 64k --cache-gb 10 --indexer-shards 1 --json")
-            .json();
-    let listed = listed["topologies"].as_array().unwrap();
-    let mut sizes: Vec<_> =
-        listed.iter().map(|row| ["tp", "pcp", "dcp"].map(|key| row[key].as_u64().unwrap())).collect();
-    sizes.sort_unstable();
-    assert_eq!(sizes, [[1, 6, 1], [1, 6, 6], [2, 3, 1], [2, 3, 3], [2, 3, 6]]);
-    // A token takes 1152 bytes in each of 78 layers and 256 more in 21.
-    assert_eq!(listed[4]["kv_tokens"], 10_000_000_000_u64 / (128 * (78 * 1152 + 21 * 256)) * 128);
-    run("choose --model llama --devices 8 --context 4k").assert_refused(&["llama", "glm-5.2"]);
 }
 
 /// Runs a command on a model small enough for an emulated CPU.

@@ -1,5 +1,7 @@
 //! The program, run as a user runs it.
 
+mod calibrate;
+mod choose;
 mod cost;
 mod input;
 mod limits;

@@ -77,6 +77,7 @@ pub(super) fn read(text: &str) -> Result<(Model, Vec<String>)> {
         shape: file.shape()?,
         indexer_layers: file.indexer_layers()?,
         max_context: max_context.map(|len| len.min(MAX_POSITIONS)),
+        model_type: file.keys.model_type.clone(),
     };
     Ok((model, warnings))
 }

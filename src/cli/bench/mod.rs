@@ -1,5 +1,7 @@
 //! `bench`: times the layer's stages in a prefill and a decode step, over caches that are filled first.
 
+mod calibrate;
+
 use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -38,6 +40,10 @@ pub(super) struct Args {
     /// Timed runs of each step, after one to warm up; the median is reported
     #[arg(long, value_name = "N", default_value_t = 5)]
     repeats: usize,
+    /// Time single operations instead, and write the fitted time model to FILE, for --hardware. Each operation
+    /// takes the fastest of --repeats runs, at sizes of its own
+    #[arg(long, value_name = "FILE")]
+    calibrate: Option<PathBuf>,
     /// Print the figures as one JSON object
     #[arg(long)]
     json: bool,
@@ -85,6 +91,10 @@ struct Sample {
 }
 
 pub(super) fn run(args: Args, out: &mut dyn Write) -> anyhow::Result<()> {
+    ensure_size("--repeats", args.repeats, MAX_REPEATS)?;
+    if let Some(path) = &args.calibrate {
+        return calibrate::run(&args, path, out);
+    }
     let config =
         args.layer.config(args.topology.topology()?, options::model(&args.model)?.shape, args.limits()?)?;
     let length = config.limits.max_model_len;
@@ -115,7 +125,6 @@ impl Args {
         ensure_size("--context", context, MAX_POSITIONS - 1 - spec)?;
         ensure_size("--chunk", chunk, context.min(MAX_STEP_TOKENS))?;
         ensure_size("--batch", batch, MAX_STEP_REQUESTS)?;
-        ensure_size("--repeats", self.repeats, MAX_REPEATS)?;
         let tokens = chunk.max(batch * (1 + spec)).max(HISTORY_STEP);
         Ok(Limits { speculative_tokens: spec, ..Limits::new(tokens, batch, context + 1 + spec) })
     }
