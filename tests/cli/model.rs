@@ -2,7 +2,7 @@ use approx::assert_relative_eq;
 use ascend_sfa::plan::Model;
 use serde_json::{Value, json};
 
-use crate::program::run_with_input;
+use crate::program::{run, run_with_input};
 
 /// The attention keys of DeepSeek-V3.2's `config.json`, with `changes` applied.
 pub fn deepseek_config(changes: Value) -> Value {
@@ -168,13 +168,18 @@ fn an_unrelated_key_is_neither_an_error_nor_a_warning() {
         let expected = (Model::named("deepseek-v3.2").unwrap(), Vec::new());
         assert_eq!(Model::with_warnings(&with_entries(entries)), Ok(expected), "{entries}");
     }
-    for (entries, words) in [
-        (r#""index_topk_freq": Infinity"#, "index_topk_freq: number out of range"),
-        (r#""index_topk": 1024"#, "duplicate field `index_topk`"),
-    ] {
-        let error = Model::from_config_json(&with_entries(entries)).unwrap_err();
-        assert!(error.to_string().contains(words), "{error}");
-    }
+    let error = Model::from_config_json(&with_entries(r#""index_topk_freq": Infinity"#)).unwrap_err();
+    assert_eq!(error.to_string(), "index_topk_freq: number out of range");
+}
+
+#[test]
+fn a_repeated_key_has_its_last_value_as_in_python() {
+    assert_eq!(Model::from_config_json(&with_entries(r#""index_topk": 7"#)).unwrap().shape.topk, 2048);
+}
+
+#[test]
+fn a_tp_that_does_not_divide_the_heads_is_told_the_padding() {
+    run("demo --model glm-5 --tp 6 --pcp 1").assert_refused(&["TP = 6", "pad them to 66"]);
 }
 
 #[test]

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde::de::value::MapDeserializer;
 use serde_json::value::RawValue;
 
 use crate::error::{Error, Result};
@@ -10,7 +12,7 @@ use crate::error::{Error, Result};
 pub(super) struct Section<'a> {
     /// The keys that lead here, each followed by a dot.
     prefix: String,
-    text: &'a str,
+    /// A key that is given twice has its last value, as in Python.
     pub entries: BTreeMap<String, &'a RawValue>,
 }
 
@@ -18,7 +20,7 @@ impl<'a> Section<'a> {
     pub fn root(text: &'a str) -> Result<Self> {
         let entries = serde_json::from_str(text)
             .map_err(|error| Error::invalid("config.json", format_args!("is not a JSON object: {error}")))?;
-        Ok(Self { prefix: String::new(), text, entries })
+        Ok(Self { prefix: String::new(), entries })
     }
 
     /// The object under `key`, unless that is absent or null.
@@ -27,7 +29,7 @@ impl<'a> Section<'a> {
         let Some(text) = value.filter(|&text| text != "null") else { return Ok(None) };
         let entries =
             serde_json::from_str(text).map_err(|_| Error::invalid(self.path(key), "must be an object"))?;
-        Ok(Some(Self { prefix: self.path(key) + ".", text, entries }))
+        Ok(Some(Self { prefix: self.path(key) + ".", entries }))
     }
 
     /// What messages call a key.
@@ -36,16 +38,16 @@ impl<'a> Section<'a> {
     }
 
     /// Reads the keys that `T` has, and skips the others.
-    pub fn parse<T: Deserialize<'a>>(&self) -> Result<T> {
-        let mut json = serde_json::Deserializer::from_str(self.text);
-        serde_path_to_error::deserialize(&mut json).map_err(|error| {
-            let is_whole_object = error.path().iter().len() == 0;
-            let field =
-                if is_whole_object { "config.json".into() } else { self.path(&error.path().to_string()) };
-            // serde_json appends a position, which counts from this object's start.
-            let message = error.inner().to_string();
-            Error::invalid(field, message.rsplit_once(" at line ").map_or(&*message, |(reason, _)| reason))
-        })
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        let entries = self.entries.iter().map(|(key, &value)| (key.as_str(), value));
+        serde_path_to_error::deserialize(MapDeserializer::<_, serde_json::Error>::new(entries)).map_err(
+            |error| {
+                // serde_json appends a position, which counts from the value's start.
+                let message = error.inner().to_string();
+                let reason = message.rsplit_once(" at line ").map_or(&*message, |(reason, _)| reason);
+                Error::invalid(self.path(&error.path().to_string()), reason)
+            },
+        )
     }
 }
 
