@@ -11,9 +11,10 @@ use super::model::SfaShape;
 use super::planner::{SfaLimits, SfaPlanner};
 use super::topology::SfaTopology;
 use super::{SfaStatus, destroy, guard};
+use crate::comm::Traffic;
 use crate::error::{Error, Result};
 use crate::layer::Layer;
-use crate::plan::{CacheFormat, Cost, Hardware, LayerConfig, QuerySplit, Routes, Routing, TokenSplit};
+use crate::plan::{CacheFormat, Hardware, LayerConfig, QuerySplit, Routes, Routing, TokenSplit};
 
 /// A cache in the activation type.
 pub const SFA_CACHE_AUTO: u32 = 0;
@@ -220,7 +221,9 @@ pub unsafe extern "C" fn sfa_layer_abort(layer: Option<&mut SfaLayer>, cause: *c
 pub unsafe extern "C" fn sfa_layer_usage(layer: Option<&SfaLayer>, out: *mut SfaUsage) -> SfaStatus {
     guard(|| {
         let layer = &required("layer", layer)?.0;
-        let Cost { recv_bytes, collectives, scored_pairs, .. } = layer.usage();
+        // All that the host's callbacks have seen, the ranks' check of each step included.
+        let Traffic { recv_bytes, collectives, .. } = layer.traffic();
+        let scored_pairs = layer.usage().scored_pairs;
         let workspace_bytes = layer.workspace_bytes();
         // SAFETY: the module's contract.
         unsafe {

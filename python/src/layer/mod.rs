@@ -325,11 +325,11 @@ impl Layer {
         Ok(self.0.lock()?.layer.workspace_bytes())
     }
 
-    /// What its communicator has carried so far.
+    /// What its layers' collectives have carried so far, as `cost` predicts it. The check of each step is left out.
     #[getter]
     fn traffic<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let traffic = self.0.lock()?.layer.traffic();
-        record(py, "Traffic", (traffic.recv_bytes, traffic.collectives))
+        let usage = self.0.lock()?.layer.usage();
+        record(py, "Traffic", (usage.recv_bytes, usage.collectives))
     }
 
     /// The visible query-key pairs that its indexer has scored so far.
