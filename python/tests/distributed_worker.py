@@ -4,9 +4,11 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import disagreement
 import pytest
 import torch
 import torch.distributed as dist
@@ -68,6 +70,16 @@ def uneven_shares_may_overlap_and_land_anywhere(rank):
     communicator.exchange("tp", recv, send, [(12 - 4 * m, 12 - 3 * m) for m in range(4)], [(0, rank)] * 4)
     communicator.wait()
     assert recv.tolist() == [30, 31, 32, -1, 20, 21, -1, -1, 10, -1, -1, -1, -1, -1, -1, -1]
+
+
+def ranks_that_disagree_all_raise(rank):
+    topology = disagreement.TOPOLOGY
+    groups = {
+        axis: dist.new_subgroups_by_enumeration(topology.groups(axis))[0] for axis in ("tp", "pcp", "dcp")
+    }
+    connect = partial(TorchCommunicator, groups=groups, timeout=60)
+    disagreement.other_batches_are_named_and_the_next_step_works(rank, connect)
+    disagreement.other_configurations_are_named(rank, connect)
 
 
 def an_a2_group_with_one_member_a_server_exchanges_in_pairs(rank):
@@ -139,6 +151,7 @@ if __name__ == "__main__":
         every_topology_matches_transformers(rank)
         the_hosts_groups_are_used_and_checked(rank)
         uneven_shares_may_overlap_and_land_anywhere(rank)
+        ranks_that_disagree_all_raise(rank)
         an_a2_group_with_one_member_a_server_exchanges_in_pairs(rank)
         collectives_in_flight_keep_their_order_and_two_groups_never_run_at_once(rank)
     the_others_raise_when_one_is_lost(rank, folder, lost_by)

@@ -185,7 +185,11 @@ void layers()
     REFUSED(sfa_layer_create(topology, &config, 0, backend, comm, &layer), "shape: is null");
     config.shape = &shape, config.kv_cache = 2;
     REFUSED(sfa_layer_create(topology, &config, 0, backend, comm, &layer), "kv_cache: 2");
-    config.kv_cache = 0;
+    config.kv_cache = 0, config.token_split = 3;
+    REFUSED(sfa_layer_create(topology, &config, 0, backend, comm, &layer), "token_split: 3");
+    config.token_split = 0, config.hardware = "a9";
+    REFUSED(sfa_layer_create(topology, &config, 0, backend, comm, &layer), "hardware: `a9`");
+    config.hardware = nullptr;
     REFUSED(sfa_layer_create(topology, &config, 0, backend, nullptr, &layer), "comm: is null");
     OK(sfa_layer_create(topology, &config, 0, backend, comm, &layer));
     REFUSED(sfa_layer_create(topology, &config, 0, backend, comm, &second), "already given");
@@ -211,6 +215,7 @@ void layers()
     auto batch = sized<SfaBatch>();
     batch.requests = &request, batch.num_requests = 1;
     OK(sfa_planner_create(topology, &limits, 0, &planner));
+    REFUSED(sfa_layer_load(layer, planner, 0), "planner: holds no plan");
     OK(sfa_planner_plan(planner, &batch));
     REFUSED(sfa_layer_load(layer, planner, 1), "draft");
     OK(sfa_layer_load(layer, planner, 0));
@@ -219,13 +224,19 @@ void layers()
         change(changed);
         return sfa_layer_forward(layer, &changed, &cache);
     };
-    REFUSED(forward_with([](auto &t) { t.index_k.axes = 0; }), "index_k: is absent");
+    REFUSED(forward_with([](auto &t) { t.index_k.axes = 0; }), "index_k: must be given");
     REFUSED(forward_with([](auto &t) { t.out.axes = 5; }), "out: has 5 axes");
     REFUSED(forward_with([](auto &t) { t.topk.dtype = 9; }), "topk.dtype: 9");
     REFUSED(forward_with([](auto &t) { t.q_nope.dtype = SFA_DTYPE_F16; }), "q_nope");
     REFUSED(forward_with([](auto &t) { t.out.shape[0] = SIZE_MAX; }), "out");
     REFUSED(forward_with([&](auto &t) { t.out.data = reinterpret_cast<char *>(memory[5]) + 1; }), "out");
-    REFUSED(sfa_layer_stage(layer, 6, &tensors, &cache), "stage: 6");
+    REFUSED(forward_with([](auto &t) { t.out.data = t.q_nope.data; }), "overlaps");
+    const auto quantised_queries = [&](auto &t) {
+        t.index_q.dtype = SFA_DTYPE_I8;
+        t.index_q_scale = {memory[7], SFA_DTYPE_F16, 2, {1, 1}, {}};
+    };
+    REFUSED(forward_with(quantised_queries), "index_q_scale: needs an int8 indexer cache");
+    REFUSED(sfa_layer_stage(layer, 8, &tensors, &cache), "stage: 8");
     REFUSED(sfa_layer_upload(layer, memory, nullptr, 4), "source: is null");
     REFUSED(sfa_layer_download(layer, nullptr, memory, 4), "target: is null");
     memory[7][0] = 3;

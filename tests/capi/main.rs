@@ -75,7 +75,10 @@ fn steps_match_the_formula_with_every_backend_and_communicator() {
         "cpu",
         "cpu callbacks split int8",
         "reference stages no-rope",
+        "cpu callbacks tuned stages early",
+        "cpu invariant disagree",
         "ascend borrow",
+        "ascend tuned stages early",
         "ascend split int8 no-rope stages",
     ] {
         let mut command = spawn::command(&program);

@@ -19,7 +19,7 @@
 namespace {
 
 constexpr size_t kRanks = 4, kHeads = 2, kLatent = 512, kIndexHeads = 64, kIndexDim = 128, kTopk = 8;
-constexpr size_t kPrompt = 37, kBlockSize = 16;
+constexpr size_t kPrompt = 37, kBlockSize = 16, kWorkspace = 4 << 20;
 constexpr float kScale = 0.05f;
 
 std::set<std::string> words;
@@ -93,7 +93,7 @@ template <class Function> Function *runtime(const char *name)
 }
 
 struct Rank {
-    size_t rank, received = 0;
+    size_t rank, received = 0, reserved = 0;
     int32_t block = 1;
     SfaComm *comm;
     SfaBackend *backend;
@@ -163,6 +163,13 @@ struct Rank {
         return tensor;
     }
 
+    SfaUsage usage() const
+    {
+        auto usage = sized<SfaUsage>();
+        OK(sfa_layer_usage(layer, &usage));
+        return usage;
+    }
+
     void open(void *stream)
     {
         if (words.count("ascend")) {
@@ -185,8 +192,16 @@ struct Rank {
         if (words.count("int8")) config.kv_cache = config.index_cache = SFA_CACHE_INT8;
         if (words.count("split"))
             config.query_split = SFA_QUERY_SPLIT_ON, config.routes = SFA_ROUTES_LEAST_BYTES;
+        if (words.count("tuned")) {
+            config.workspace_bytes = kWorkspace, config.hardware = "a2";
+            config.token_split = SFA_TOKEN_SPLIT_ON, config.skip_step_checks = 1;
+        }
+        config.batch_invariant = words.count("invariant");
         OK(sfa_planner_create(topology, &limits, rank, &planner));
         OK(sfa_layer_create(topology, &config, rank, backend, comm, &layer));
+        if (words.count("tuned")) OK(sfa_layer_reserve(layer));
+        reserved = usage().workspace_bytes;
+        EXPECT((reserved > 0) == words.count("tuned") && reserved <= kWorkspace);
 
         for (SfaCache &cache : caches) {
             OK(sfa_layer_cache_layout(layer, 2, &(cache = sized<SfaCache>())));
@@ -199,7 +214,7 @@ struct Rank {
             sizeof(SfaTensors),       allocate(kHeads, kLatent), allocate(kHeads, rope_dim),
             allocate(0, kLatent),     allocate(0, rope_dim),     allocate(kIndexHeads, kIndexDim),
             allocate(0, kIndexDim),   allocate(0, kIndexHeads),  allocate(0, kTopk, SFA_DTYPE_I32),
-            allocate(kHeads, kLatent)};
+            allocate(kHeads, kLatent), {}};
         tensors[1].index_q = tensors[1].index_k = tensors[1].index_weights = {};
         tensors[1].out = allocate(kHeads, kLatent);
     }
@@ -234,9 +249,12 @@ struct Rank {
     {
         for (int l = 0; l < 2; ++l) {
             if (!words.count("stages")) OK(sfa_layer_forward(layer, &tensors[l], &caches[l]));
-            for (uint32_t stage = SFA_STAGE_EXCHANGE; words.count("stages") && stage <= SFA_STAGE_MERGE;
-                 ++stage) {
-                if (l == 0 || stage != SFA_STAGE_SELECT)
+            for (const uint32_t stage :
+                 {SFA_STAGE_EXCHANGE, SFA_STAGE_WRITE, SFA_STAGE_SEND_HISTORY, SFA_STAGE_SEND_QUERIES,
+                  SFA_STAGE_SELECT, SFA_STAGE_REMAP, SFA_STAGE_ATTEND, SFA_STAGE_MERGE}) {
+                const bool is_send = stage == SFA_STAGE_SEND_HISTORY || stage == SFA_STAGE_SEND_QUERIES;
+                const bool skipped = is_send ? !words.count("early") : l == 1 && stage == SFA_STAGE_SELECT;
+                if (words.count("stages") && !skipped)
                     OK(sfa_layer_stage(layer, stage, &tensors[l], &caches[l]));
             }
         }
@@ -305,6 +323,11 @@ struct Rank {
             EXPECT(!runtime<int(void **)>("aclrtCreateStream")(&stream));
         }
         open(stream);
+        if (words.count("disagree")) {
+            load(0, kPrompt - (rank == 3));
+            FAILS(sfa_layer_forward(layer, &tensors[0], &caches[0]), SFA_STATUS_COLLECTIVE,
+                  "ranks 0 and 3 differ in the step's batch");
+        }
         run(load(0, kPrompt));
         save_and_load();
 
@@ -321,9 +344,9 @@ struct Rank {
         if (words.count("ascend")) OK(sfa_graph_capture(backend, work, this, &graph));
         run(load(kPrompt + 3, 1, shape), graph);
 
-        auto usage = sized<SfaUsage>();
-        OK(sfa_layer_usage(layer, &usage));
-        EXPECT(usage.collectives > 0 && (!words.count("callbacks") || usage.recv_bytes == received));
+        const SfaUsage used = usage();
+        EXPECT(used.collectives > 0 && (!words.count("callbacks") || used.recv_bytes == received));
+        EXPECT(used.workspace_bytes > 0 && (!reserved || used.workspace_bytes == reserved));
         sfa_graph_destroy(graph);
         for (SfaBuffer *buffer : buffers) sfa_buffer_destroy(buffer);
         sfa_layer_destroy(layer);

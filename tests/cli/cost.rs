@@ -19,9 +19,9 @@ fn cost(step: &str, options: &str) -> Value {
 
 #[test]
 fn the_busiest_rank_receives_far_less_than_upstream() {
-    // Upstream's bytes are those of its gather formula.
+    // Upstream's bytes are those of its gather formula. The token split spends bytes to save time, so it is off.
     for (step, upstream_bytes, saving) in [("mixed", 4256e6, 30.0), ("extend64", 132e6, 6.0)] {
-        let cost = cost(step, "");
+        let cost = cost(step, "--token-split off");
         approx::assert_relative_eq!(
             busiest(&cost["upstream"]["recv_bytes"]),
             upstream_bytes,
@@ -29,6 +29,20 @@ fn the_busiest_rank_receives_far_less_than_upstream() {
         );
         assert!(busiest(&cost["recv_bytes"]) * saving <= upstream_bytes, "{step}: {}", cost["recv_bytes"]);
     }
+}
+
+#[test]
+fn the_explained_operations_add_up_to_the_cost() {
+    let cost = cost("mixed", "");
+    let explained = run("plan tests/data/steps/mixed.json --explain --rank 3 --json").json();
+    let rank = &explained["ranks"][0];
+    let total = |field: &str| -> u64 {
+        rank["ops"].as_array().unwrap().iter().filter_map(|op| op[field].as_u64()).sum()
+    };
+    assert_eq!(cost["recv_bytes"][3], total("recv_bytes"));
+    assert_eq!(cost["scored_pairs"][3], total("pairs"));
+    assert_eq!(cost["workspace_bytes"][3], rank["workspace_bytes"]);
+    assert!(rank["workspace_bytes"].as_u64().unwrap() <= cost["workspace_bound"].as_u64().unwrap());
 }
 
 #[test]

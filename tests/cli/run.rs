@@ -299,3 +299,19 @@ fn out_without_topk_passes_under_int8_and_every_wrong_token_is_still_found() {
     assert_eq!(wrong["failed_tokens"], TOKENS);
     assert!(wrong["first_failure"].as_str().unwrap().starts_with("token 0: `out` of head 5 "), "{wrong}");
 }
+
+#[test]
+fn a_run_stays_within_its_workspace_and_still_matches() {
+    let most_workspace = |options: &str| {
+        let report =
+            run(&format!("run {SMALL} --tp 2 --pcp 2 --dcp 4 --block-size 16 --json {options}")).json();
+        assert_eq!(report["requests"][0]["check"]["same_topk"], 613, "{options}");
+        let ranks = report["workspace_bytes"].as_array().unwrap();
+        assert_eq!(ranks.len(), 4);
+        ranks.iter().map(|bytes| bytes.as_u64().unwrap()).max().unwrap()
+    };
+    let unhindered = most_workspace("--token-split on");
+    let bound = unhindered * 3 / 4;
+    assert!((1..=bound).contains(&most_workspace(&format!("--token-split on --workspace {bound}"))));
+    run(&format!("run {SMALL} --tp 2 --dcp 2 --workspace 100")).assert_refused(&["workspace"]);
+}

@@ -124,6 +124,8 @@ fn write_text(
     out: &mut dyn Write,
 ) -> std::io::Result<()> {
     write_setup(config, &served.backend, out)?;
+    let most_workspace = served.workspace_bytes.iter().max().map_or(0, |&bytes| bytes as u64);
+    writeln!(out, "workspace {} on the rank that holds most", output::bytes(most_workspace))?;
     let steps = &served.steps;
     let tokens = outcomes.iter().map(|outcome| outcome.tokens).sum();
     writeln!(

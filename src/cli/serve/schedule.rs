@@ -98,6 +98,8 @@ pub(in crate::cli) struct Served {
     pub seconds: f64,
     #[serde(flatten)]
     pub usage: Usage,
+    /// What each rank holds at the end.
+    pub workspace_bytes: Vec<usize>,
 }
 
 /// How far a request has come.
@@ -166,5 +168,6 @@ pub(in crate::cli) fn serve(
     }
     let seconds = started.elapsed().as_secs_f64();
     let usage = Usage::since(&before, cluster);
-    Ok(Served { results, backend: cluster.describe().to_owned(), steps, seconds, usage })
+    let workspace_bytes = cluster.workspace_bytes();
+    Ok(Served { results, backend: cluster.describe().to_owned(), steps, seconds, usage, workspace_bytes })
 }
