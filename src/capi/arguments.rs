@@ -158,6 +158,8 @@ pub const fn first_size(name: &str) -> usize {
         b"SfaLayerConfig" => 72,
         b"SfaLimits" => 48,
         b"SfaMetadata" => 400,
+        b"SfaMooncakeOptions" => 80,
+        b"SfaPoolResult" => 528,
         b"SfaPrefix" => 104,
         b"SfaShape" => 64,
         b"SfaTensors" => 728,

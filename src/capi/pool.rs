@@ -116,17 +116,7 @@ impl SfaMooncakeOptions {
     }
 }
 
-growing!(SfaPrefix);
-
-// SAFETY: it has only numbers.
-unsafe impl Growing for SfaPoolResult {
-    const FIRST_SIZE: usize = 528;
-}
-
-// SAFETY: it has only numbers and raw pointers.
-unsafe impl Growing for SfaMooncakeOptions {
-    const FIRST_SIZE: usize = 80;
-}
+growing!(SfaPrefix, SfaPoolResult, SfaMooncakeOptions);
 
 impl SfaPrefix {
     /// # Safety

@@ -123,6 +123,11 @@ impl LayerArgs {
     }
 }
 
+/// Of the NPU's indexers, only the int8 one returns scores that are exact enough to merge.
+pub(super) fn npu_returns_scores(config: &LayerConfig) -> bool {
+    config.index_cache == CacheFormat::Int8
+}
+
 /// The same layer as vllm-ascend runs it.
 pub(super) fn upstream(config: &LayerConfig) -> Result<LayerConfig> {
     Ok(LayerConfig {

@@ -216,7 +216,7 @@ impl ThreadRanks {
 
     /// Makes the calls that ranks on different servers would, so that `doctor` can try them on one.
     #[cfg(feature = "cli")]
-    pub(crate) fn as_if_on_a_server_each(self) -> Self {
+    pub(crate) fn with_a_server_each(self) -> Self {
         Self { server_size: Some(1), ..self }
     }
 

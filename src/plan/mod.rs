@@ -28,5 +28,4 @@ pub use crate::config::{
     AttentionShape, CacheFormat, Hardware, LayerConfig, Limits, MAX_POSITIONS, MAX_SPECULATIVE_TOKENS,
     MAX_STEP_REQUESTS, MAX_STEP_TOKENS, MAX_TOPK, MAX_WIDTH, Plane, QuerySplit, Routes, Routing, TokenSplit,
 };
-pub(crate) use crate::config::{QUANT_GROUP, packed_row_bytes};
 pub use crate::schedule::{Cost, Forecast, RequestRoutes, Route, cost, forecast, routes, verify};

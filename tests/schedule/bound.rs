@@ -127,12 +127,14 @@ fn the_default_bound_is_reserved_once_and_nothing_grows_after() {
             Layer::new(config("deepseek-v3.2", sizes, 131_072), 0, reference(), Box::new(meter.clone()))
                 .unwrap();
         let history = if sizes.2 > 1 { 131_072 * 1152 * 6 / 5 } else { 0 };
-        assert_eq!(layer.reserve(), Ok(512 * MIB + history));
+        // A communicator may need the last 64 bytes to align the memory.
+        let reserved = 512 * MIB + history - 64;
+        assert_eq!(layer.reserve(), Ok(reserved));
         load(&mut layer, 0, &[(16, 120_000, 1024)], None).unwrap();
         load(&mut layer, 0, &[(8, 500, 1)], Some(GraphShape { requests: 8, tokens: 8, context: 131_072 }))
             .unwrap();
         load(&mut layer, 0, &[(1, 131_072, 16384)], None).unwrap();
-        assert_eq!(meter.sizes(), [512 * MIB + history]);
+        assert_eq!(meter.sizes(), [reserved]);
     }
 }
 

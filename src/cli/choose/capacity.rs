@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::steps::npu_returns_scores;
+use crate::cli::options::npu_returns_scores;
 use crate::error::{Result, ensure};
 use crate::plan::{LayerConfig, Model};
 use crate::schedule::Setting;

@@ -2,10 +2,10 @@
 
 use serde::Serialize;
 
-use crate::cli::options;
+use crate::cli::options::{self, npu_returns_scores};
 use crate::cli::usage::Usage;
 use crate::error::Result;
-use crate::plan::{Batch, CacheFormat, Cost, LayerConfig, Model, Request};
+use crate::plan::{Batch, Cost, LayerConfig, Model, Request};
 use crate::schedule::Preview;
 use crate::topology::Topology;
 
@@ -43,11 +43,6 @@ impl Steps {
         let (decode_ms, decode) = price(model, config, &Batch::new(&decodes))?;
         Ok(Self { prefill_ms, decode_ms, prefill, decode })
     }
-}
-
-/// Of the NPU's indexers, only the int8 one returns scores that are exact enough to merge.
-pub(super) fn npu_returns_scores(config: &LayerConfig) -> bool {
-    config.index_cache == CacheFormat::Int8
 }
 
 fn price(model: &Model, config: &LayerConfig, batch: &Batch<'_>) -> Result<(f64, StepCost)> {

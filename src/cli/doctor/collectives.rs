@@ -97,7 +97,7 @@ pub(super) fn examine(cann: &Cann, devices: &[u32], options: Options, kind: Kind
     }
     let mut ranks = ThreadRanks::new(cann, &Topology::new(size, 1, size)?, Some(devices), options)?;
     if matches!(kind, Kind::Pairwise) {
-        ranks = ranks.as_if_on_a_server_each();
+        ranks = ranks.with_a_server_each();
     }
     let on_rank = |rank| {
         let (npu, mut communicator) = ranks.join(rank)?;

@@ -5,8 +5,9 @@ use std::io::Write;
 use serde::Serialize;
 
 use super::input::Step;
+use crate::cli::options::npu_returns_scores;
 use crate::cli::output::{self, Table};
-use crate::config::{CacheFormat, LayerConfig};
+use crate::config::LayerConfig;
 use crate::error::{Result, ensure};
 use crate::schedule::{Detail, Line, Preview};
 
@@ -32,9 +33,7 @@ impl Report {
             "must be below {count}, got {}",
             rank.unwrap_or(0)
         );
-        // Of the NPU's indexers, only the int8 one returns scores that are exact enough to merge.
-        let mut preview =
-            Preview::for_backend(config, &step.batch(), config.index_cache == CacheFormat::Int8)?;
+        let mut preview = Preview::for_backend(config, &step.batch(), npu_returns_scores(config))?;
         let program = |rank| {
             let ops = preview.lines(rank)?;
             Ok(RankProgram { rank, workspace_bytes: preview.workspace_bytes(), ops })

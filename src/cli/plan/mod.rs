@@ -48,7 +48,7 @@ pub(super) struct Args {
 enum View {
     Metadata,
     Drawing(Vec<cost::Routes>),
-    Cost(cost::Report),
+    Cost(Box<cost::Report>),
     Explanation(explain::Report),
 }
 
@@ -94,7 +94,7 @@ impl Args {
         let step = input.step(self.indexer_shards)?;
         let config = |shape| self.layer.config(step.topology, shape, step.limits);
         let view = if self.cost {
-            View::Cost(cost::Report::new(&config(shape)?, &step)?)
+            View::Cost(Box::new(cost::Report::new(&config(shape)?, &step)?))
         } else if self.explain {
             let rank = self.rank.or((!self.json).then_some(0));
             View::Explanation(explain::Report::new(&config(shape)?, &step, rank)?)

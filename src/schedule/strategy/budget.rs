@@ -23,6 +23,9 @@ const MIB: usize = 1 << 20;
 const MOST_WIDE_TILES: usize = 64;
 const MOST_NARROW_TILES: usize = 8192;
 
+/// A communicator that provides the workspace may add this much to align it, and must still keep the bound.
+const ALIGNMENT_SLACK: usize = 64;
+
 /// The size of what ranks compare once a step.
 pub(crate) const FINGERPRINT_BYTES: usize = 128;
 
@@ -77,7 +80,7 @@ impl Budget {
         } else {
             0
         };
-        let least = least_tiles.saturating_add(required_history);
+        let least = least_tiles.saturating_add(required_history).saturating_add(ALIGNMENT_SLACK);
 
         let bound = match config.workspace_bytes {
             Some(given) => {
@@ -92,15 +95,15 @@ impl Budget {
             None => Some(default_bound(config).max(least)),
         };
         // Tiles that only just fit are slow, so histories leave them more where there is more.
-        let spare = bound.unwrap_or(usize::MAX) - required_history;
+        let spare = bound.unwrap_or(usize::MAX) - ALIGNMENT_SLACK - required_history;
         let tile_reserve = least_tiles.max((spare / 4).min(128 * MIB));
-        let enough =
-            untiled_bytes(config, records).max(least).min(bound.unwrap_or_else(|| default_bound(config)));
+        let most = bound.unwrap_or_else(|| default_bound(config)) - ALIGNMENT_SLACK;
+        let enough = untiled_bytes(config, records).max(least).min(most);
         Ok(Self { bound, enough, required_history, tile_reserve, least_select, least_attention })
     }
 
     fn limit(&self) -> usize {
-        self.bound.unwrap_or(usize::MAX)
+        self.bound.unwrap_or(usize::MAX) - ALIGNMENT_SLACK
     }
 
     /// The room for both histories together.
