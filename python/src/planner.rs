@@ -25,7 +25,7 @@ pub(crate) struct Planner {
 
 fn read_rows(value: &Bound<'_, PyAny>, most: usize) -> PyResult<Vec<Row>> {
     with_integers::<Ix2, _>("rows", value, |table| {
-        let fits = (table.ncols() == 3 || table.nrows() == 0);
+        let fits = table.ncols() == 3 || table.nrows() == 0;
         require!(fits, "rows", "expected shape [n,3] for each PCP rank, got {:?}", table.shape());
         require!(table.nrows() <= most, "rows", "{} rows exceed the limit of {most}", table.nrows());
         let row = |row: ArrayView1<'_, i32>| {

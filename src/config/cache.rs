@@ -122,6 +122,9 @@ impl CacheLayout {
     }
 }
 
+/// A tensor of a cache, with its pages, rows and width.
+type ShapedPlane = (Plane, [usize; 3]);
+
 impl LayerConfig {
     pub(crate) fn main_layout(&self) -> CacheLayout {
         let shape = self.shape;
@@ -177,7 +180,7 @@ impl LayerConfig {
     }
 
     /// The tensors of a layer's main cache and of its indexer cache, with their shapes for `blocks` block ids.
-    pub fn cache_shapes(&self, blocks: usize) -> Result<[Vec<(Plane, [usize; 3])>; 2]> {
+    pub fn cache_shapes(&self, blocks: usize) -> Result<[Vec<ShapedPlane>; 2]> {
         ensure_size("blocks", blocks, self.topology.indexer_sharding().max_blocks())?;
         let shapes =
             |cache: CacheLayout| cache.planes().map(|plane| (plane, cache.shape(plane, blocks))).collect();
