@@ -66,6 +66,7 @@ def test_many_long_conversations_fit_the_workspace_bound():
     meter = Meter(topology)
     layer = Layer(config, 0, meter)
     layer.load(planner)
+    layer.reserve()
     assert 0 < layer.workspace_bytes <= max(meter.sizes) <= bound
 
 
