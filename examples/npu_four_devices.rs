@@ -22,7 +22,8 @@ fn serve() -> anyhow::Result<()> {
         ThreadRanks::new(&Cann::load(&Location::default())?, &config.topology, None, Options::default())?;
     let mut cluster = Cluster::with_communicators(config, &[true], BLOCKS, |rank| ranks.open(rank))?;
 
-    let (sample, request) = (Sample::new()?, cluster.add_request(PROMPT));
+    let sample = Sample::new()?;
+    let request = cluster.add_request(PROMPT);
     let decodes = (PROMPT..LENGTH).map(|position| position..position + 1);
     for range in std::iter::once(0..PROMPT).chain(decodes) {
         let positions: Vec<_> = range.clone().collect();

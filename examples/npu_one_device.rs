@@ -27,7 +27,8 @@ fn serve() -> anyhow::Result<()> {
     let cache = layer.allocate_cache(BLOCKS, true)?;
     let block_ids: Vec<_> = (0..BLOCKS as i32).collect();
 
-    let (sample, activations) = (Sample::new()?, Activations::new(layer.backend(), 0..config.shape.heads)?);
+    let sample = Sample::new()?;
+    let activations = Activations::new(layer.backend(), 0..config.shape.heads)?;
     let (inputs, topk, out) = activations.arguments();
     let forward = |layer: &mut Layer| cache.with(|cache| layer.forward(&inputs, cache, topk, out));
 
@@ -38,7 +39,8 @@ fn serve() -> anyhow::Result<()> {
     forward(&mut layer)?;
     activations.check(layer.backend(), &sample, &prompt)?;
 
-    let (shape, mut graph) = (GraphShape { requests: 1, tokens: 1, context: LENGTH }, None);
+    let shape = GraphShape { requests: 1, tokens: 1, context: LENGTH };
+    let mut graph = None;
     for position in PROMPT..LENGTH {
         // Lengths and slots are uploaded outside the graph, which reads them from the device.
         planner.split(&Batch::new(&[Request::new(position, 1, PROMPT, &block_ids)]).captured(shape))?;

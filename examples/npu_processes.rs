@@ -37,7 +37,8 @@ fn broadcast(folder: &Path, axis: Axis, group: Group, info: &mut [u8]) -> io::Re
             fs::write(&draft, &*info).and_then(|()| fs::rename(draft, file(rank)))
         });
     }
-    let (own, start) = (file(group.rank(group.index())), Instant::now());
+    let own = file(group.rank(group.index()));
+    let start = Instant::now();
     while !own.exists() && start.elapsed() < Duration::from_secs(120) {
         thread::sleep(Duration::from_millis(10));
     }
@@ -54,7 +55,8 @@ fn serve() -> anyhow::Result<()> {
     let folder = env::args_os().nth(1).map(PathBuf::from).filter(|folder| folder.is_dir());
     let folder =
         folder.context("usage: npu_processes FOLDER, where FOLDER exists and all ranks can reach it")?;
-    let (rank, world) = (variable("RANK")?, variable("WORLD_SIZE")?);
+    let rank = variable("RANK")?;
+    let world = variable("WORLD_SIZE")?;
     let device = if env::var_os("LOCAL_RANK").is_some() { variable("LOCAL_RANK")? } else { rank };
 
     // Two ranks split the heads, where they can. The rest split the prompt, and all of them the cache.
@@ -71,7 +73,8 @@ fn serve() -> anyhow::Result<()> {
     let cache = layer.allocate_cache(block_ids.len(), true)?;
 
     let heads = place.tp * config.local_heads()..(place.tp + 1) * config.local_heads();
-    let (sample, activations) = (Sample::new()?, Activations::new(layer.backend(), heads)?);
+    let sample = Sample::new()?;
+    let activations = Activations::new(layer.backend(), heads)?;
     let (inputs, topk, out) = activations.arguments();
     let decodes = (PROMPT..LENGTH).map(|position| (position, 1));
     for (computed, scheduled) in std::iter::once((0, PROMPT)).chain(decodes) {

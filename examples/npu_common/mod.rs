@@ -95,7 +95,8 @@ pub struct Activations {
 impl Activations {
     pub fn new(backend: &mut dyn Backend, heads: Range<usize>) -> Result<Self> {
         let AttentionShape { latent_dim, rope_dim, index_heads, index_dim, topk, .. } = SHAPE;
-        let (float, local) = (DType::Bf16, heads.len());
+        let float = DType::Bf16;
+        let local = heads.len();
         let kinds: [(DType, &[usize]); 9] = [
             (float, &[LENGTH, local, latent_dim]),
             (float, &[LENGTH, local, rope_dim]),

@@ -70,7 +70,8 @@ impl Blocks {
     }
 
     fn push(&mut self, request: usize, row: ArrayView1<'_, i32>) -> PyResult<()> {
-        let (count, columns) = (self.counts.as_ref().map_or(row.len(), |counts| counts[request]), row.len());
+        let count = self.counts.as_ref().map_or(row.len(), |counts| counts[request]);
+        let columns = row.len();
         require!(
             count <= columns,
             "num_blocks",
@@ -127,8 +128,8 @@ impl Batch {
             Ok(list)
         };
         let optional = |name, value: Option<_>| value.map(|value| list(name, value)).transpose();
-        let (num_scheduled, prompt_len) =
-            (list("num_scheduled", num_scheduled)?, list("prompt_len", prompt_len)?);
+        let num_scheduled = list("num_scheduled", num_scheduled)?;
+        let prompt_len = list("prompt_len", prompt_len)?;
         let mut blocks = Blocks {
             ids: Vec::new(),
             bounds: vec![0],
@@ -178,7 +179,8 @@ impl Batch {
         };
         let requests: Vec<_> = (0..self.num_computed.len()).map(request).collect();
         let mut batch = plan::Batch::new(&requests);
-        (batch.graph, batch.padded_tokens) = (self.graph, self.padded_tokens);
+        batch.graph = self.graph;
+        batch.padded_tokens = self.padded_tokens;
         work(&batch)
     }
 }

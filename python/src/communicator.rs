@@ -65,7 +65,8 @@ pub(crate) fn for_layer(
     for attribute in ["topology", "rank"] {
         require!(value.hasattr(attribute)?, NAME, "{} has no attribute `{attribute}`", type_name(value));
     }
-    let (its_topology, its_rank) = (value.getattr("topology")?, value.getattr("rank")?);
+    let its_topology = value.getattr("topology")?;
+    let its_rank = value.getattr("rank")?;
     require!(
         its_topology.eq(Topology(topology))?,
         NAME,
@@ -159,7 +160,8 @@ impl Communicator for Supplied {
     }
 
     fn workspace(&mut self, bytes: usize) -> Result<Option<Buffer>> {
-        let (size, device) = (bytes.saturating_add(ALIGNMENT), self.device);
+        let size = bytes.saturating_add(ALIGNMENT);
+        let device = self.device;
         let tensor = Arc::new(self.call("workspace", size, |_, object| {
             let tensor = object.call_method1("workspace", (size, device.to_string()))?;
             let tensor = Operand::with_axes("workspace", &tensor, "bytes")?;
@@ -178,8 +180,10 @@ impl Communicator for Supplied {
 
     fn start(&mut self, collective: &Collective<'_>) -> Result<()> {
         self.call(collective.name, byte_len(collective.recv), |this, object| {
-            let (py, axis) = (object.py(), collective.axis.name());
-            let (recv, send) = (this.slice(py, collective.recv)?, this.slice(py, collective.send)?);
+            let py = object.py();
+            let axis = collective.axis.name();
+            let recv = this.slice(py, collective.recv)?;
+            let send = this.slice(py, collective.send)?;
             let pairs = |ranges: &[Range<usize>]| ranges.iter().map(|r| (r.start, r.end)).collect::<Vec<_>>();
             let started = match collective.pattern {
                 Pattern::AllGather => object.call_method1(intern!(py, "all_gather"), (axis, recv, send)),

@@ -22,7 +22,8 @@ pub(crate) fn with_integers<D: Dimension, T>(
             .or_raise(py, |cause| Error::invalid(name, format_args!("expected host integers ({cause})")))?;
         PyResult::Ok(array.cast_into()?)
     })?;
-    let (axes, shape) = (D::NDIM.unwrap_or(1), array.shape());
+    let axes = D::NDIM.unwrap_or(1);
+    let shape = array.shape();
     if array.is_empty() && shape.len() == 1 {
         return read(Array::zeros(D::zeros(axes)).view());
     }

@@ -104,7 +104,8 @@ pub(crate) fn sparse_attention<'py>(
     let q_nope = Operand::with_axes("q_nope", q_nope, "T,H,Dc")?;
     let q_rope = Operand::optional("q_rope", q_rope, "T,H,Dr")?;
     if let Some(rope) = &q_rope {
-        let (expected, got) = (&q_nope.shape()[..2], &rope.shape()[..2]);
+        let expected = &q_nope.shape()[..2];
+        let got = &rope.shape()[..2];
         require!(
             expected == got,
             "q_rope",
@@ -126,7 +127,8 @@ pub(crate) fn sparse_attention<'py>(
     let result_lse = return_lse.then(|| q_nope.empty(py, DType::F32, &q_nope.shape()[..2])).transpose()?;
     // The backend takes heads in groups; here they are one group.
     let grouped = |operand: Operand| operand.insert_axis(1);
-    let (q_nope, q_rope) = (grouped(q_nope), q_rope.map(grouped));
+    let q_nope = grouped(q_nope);
+    let q_rope = q_rope.map(grouped);
     let out = grouped(Operand::new("result", &result)?);
     let lse = result_lse.as_ref().map(|lse| Operand::new("result", lse)).transpose()?.map(grouped);
     with_shared_backend(py, q_nope.device(), |backend| {

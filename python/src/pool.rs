@@ -48,7 +48,8 @@ impl KeySpace {
         portable: bool,
         draft_layers: bool,
     ) -> PyResult<Self> {
-        let (layers, kv_heads) = (optional_size("layers", layers)?, size("kv_heads", kv_heads)?);
+        let layers = optional_size("layers", layers)?;
+        let kv_heads = size("kv_heads", kv_heads)?;
         let max_model_len = optional_size("max_model_len", max_model_len)?;
         let space = match (layout.cast::<Topology>(), layout.cast::<LayerConfig>()) {
             (Ok(topology), _) => guarded(|| pool::KeySpace::new(model, topology.get().0))?,
@@ -122,7 +123,8 @@ impl KeySpace {
         local_tokens: i64,
     ) -> PyResult<Hit> {
         require!(exists.is_callable(), "exists", "expected a function, got {}", type_name(exists));
-        let (prompt, local_tokens) = (prompt(prompt_tokens, hashes)?, size("local_tokens", local_tokens)?);
+        let prompt = prompt(prompt_tokens, hashes)?;
+        let local_tokens = size("local_tokens", local_tokens)?;
         let mut interrupt = None;
         let hit = guarded(|| {
             self.0.lookup_with(&prompt, local_tokens, |keys| {
@@ -224,7 +226,9 @@ impl From<&pool::Miss> for Miss {
             Part::Stage(stage) => (Some(stage), None),
             Part::Layer(layer) => (None, Some(layer)),
         };
-        let (chunk, dcp, head) = (miss.chunk, miss.key.dcp, miss.key.head);
+        let chunk = miss.chunk;
+        let dcp = miss.key.dcp;
+        let head = miss.key.head;
         Self { chunk, pp_rank, layer, dcp, head, key: miss.key.to_string(), reason: miss.explanation() }
     }
 }

@@ -42,8 +42,12 @@ impl Topology {
         interleave: Option<i64>,
         indexer_shards: i64,
     ) -> PyResult<Self> {
-        let (tp, pcp, dcp) = (size("tp", tp)?, size("pcp", pcp)?, size("dcp", dcp)?);
-        let (pp, dp, shards) = (size("pp", pp)?, size("dp", dp)?, size("indexer_shards", indexer_shards)?);
+        let tp = size("tp", tp)?;
+        let pcp = size("pcp", pcp)?;
+        let dcp = size("dcp", dcp)?;
+        let pp = size("pp", pp)?;
+        let dp = size("dp", dp)?;
+        let shards = size("indexer_shards", indexer_shards)?;
         let block_size = size("block_size", block_size)?;
         let interleave = optional_size("interleave", interleave)?.unwrap_or(block_size);
         guarded(|| {

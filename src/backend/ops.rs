@@ -234,7 +234,8 @@ impl Attend<'_> {
 
     pub(crate) fn check(&self, device: Device) -> Result<()> {
         let shape @ [tokens, groups, heads, width] = axes("q_nope", self.q_nope)?;
-        let (dtype, rope_dim) = (float_type("q_nope", self.q_nope)?, self.rope_dim());
+        let dtype = float_type("q_nope", self.q_nope)?;
+        let rope_dim = self.rope_dim();
         self.q_nope.expect_on("q_nope", device)?;
         ensure_size("q_nope (heads)", groups * heads, MAX_WIDTH)?;
         ensure_size("q_nope (width)", width, MAX_WIDTH)?;
@@ -272,7 +273,8 @@ impl Attend<'_> {
 
 impl MergePartials<'_> {
     pub(crate) fn check(&self, device: Device) -> Result<()> {
-        let (shape, dtype) = (axes::<4>("parts", self.parts)?, float_type("parts", self.parts)?);
+        let shape = axes::<4>("parts", self.parts)?;
+        let dtype = float_type("parts", self.parts)?;
         self.parts.expect_on("parts", device)?;
         device.input("part_lse", self.part_lse, DType::F32, &shape[..3])?;
         device.output("out", self.out, dtype, &shape[1..])?;

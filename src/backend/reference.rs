@@ -51,7 +51,9 @@ impl Algorithms for Reference {
     }
 
     fn attend(&mut self, op: &Attend<'_>, queries: &[Query]) -> Result<()> {
-        let (groups, heads, width) = (op.q_nope.dim(1), op.q_nope.dim(2), op.q_nope.dim(3));
+        let groups = op.q_nope.dim(1);
+        let heads = op.q_nope.dim(2);
+        let width = op.q_nope.dim(3);
         let mut indices = vec![0; op.indices.dim(1)];
         for (token, query) in queries.iter().enumerate() {
             op.indices.load_ints(&[token], &mut indices);
@@ -127,7 +129,8 @@ fn main_rows(op: &Attend<'_>, row: usize, positions: impl Iterator<Item = usize>
         }
         MainKeys::Packed(packed) => {
             let locations = locations(&op.rows, row, packed, positions)?;
-            let (dtype, width) = (op.q_nope.dtype(), op.q_nope.dim(3));
+            let dtype = op.q_nope.dtype();
+            let width = op.q_nope.dim(3);
             let mut bytes = vec![0; packed.dim(2)];
             build(locations.into_iter(), width + op.rope_dim(), |location, values| {
                 packed.load_row(&location, &mut bytes);

@@ -54,7 +54,8 @@ macro_rules! launch {
         use $crate::cann::call::{Call, Lower};
         let operator = $operator;
         let mut call = Call::new($job.libraries());
-        let (mut bytes, mut executor) = (0, std::ptr::null_mut());
+        let mut bytes = 0;
+        let mut executor = std::ptr::null_mut();
         // SAFETY: the types are the declaration's, and `call` keeps the descriptors until after the launch.
         let status = unsafe {
             (operator.plan)($(Lower::lower($argument, &mut call)?,)+ &mut bytes, &mut executor)
@@ -87,7 +88,9 @@ impl<'a> Call<'a> {
         let wide = |values: &[usize]| -> [i64; 4] {
             std::array::from_fn(|i| values.get(i).map_or(0, |&n| n as i64))
         };
-        let (shape, strides, axes) = (wide(tensor.shape()), wide(tensor.strides()), tensor.shape().len());
+        let shape = wide(tensor.shape());
+        let strides = wide(tensor.strides());
+        let axes = tensor.shape().len();
         let skew = tensor.address().addr() % ALIGNMENT;
         let offset = skew / tensor.dtype().size();
         let span = [(offset + tensor.span()) as i64];

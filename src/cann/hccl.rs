@@ -153,7 +153,8 @@ impl Comm {
         let share = send.extent();
         let size = self.size;
         ensure!(recv.extent() == share * size, "recv", "must hold {size} shares of {share} bytes");
-        let (source, target) = (send.address().cast(), recv.address().cast());
+        let source = send.address().cast();
+        let target = recv.address().cast();
         let libraries = &self.owned.queue.libraries;
         let comm = self.owned.raw();
         overlap.start(recv, |stream| match share as u64 {
@@ -168,7 +169,8 @@ impl Comm {
         let total = send.extent();
         let even = recv.extent() == total && total.is_multiple_of(self.size);
         ensure!(even, "recv", "must hold {} equal shares of the {total} bytes sent", self.size);
-        let (source, target) = (send.address().cast(), recv.address().cast());
+        let source = send.address().cast();
+        let target = recv.address().cast();
         let libraries = &self.owned.queue.libraries;
         let comm = self.owned.raw();
         overlap.start(recv, |stream| match (total / self.size) as u64 {

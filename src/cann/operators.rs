@@ -273,7 +273,8 @@ fn declared_parameters(source: &Source, name: &str) -> Option<usize> {
 }
 
 fn count_parameters(header: &str, function: &str) -> Option<usize> {
-    let (mut code, mut rest) = (String::new(), header);
+    let mut code = String::new();
+    let mut rest = header;
     while let Some(start) = ["/*", "//"].iter().filter_map(|opener| rest.find(opener)).min() {
         let closer = if rest[start..].starts_with("/*") { "*/" } else { "\n" };
         code.extend([&rest[..start], " "]);

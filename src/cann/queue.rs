@@ -167,7 +167,8 @@ impl Queue {
         bytes: usize,
         kind: sys::aclrtMemcpyKind,
     ) -> Result<()> {
-        let (target, source) = (target.cast(), source.cast());
+        let target = target.cast();
+        let source = source.cast();
         // SAFETY: the caller's promise.
         unsafe { acl!(self.runtime(), aclrtMemcpyAsync(target, bytes, source, bytes, kind, self.stream())) }
     }

@@ -114,7 +114,10 @@ impl Job<'_> {
             };
         }
         // One scale for each tile of 128 values, kept in the row.
-        let (per_tile, in_row, tile, rope_dim) = (2, 1, 128, (q.dim(2) - out.dim(2)) as i64);
+        let per_tile = 2;
+        let in_row = 1;
+        let tile = 128;
+        let rope_dim = (q.dim(2) - out.dim(2)) as i64;
         match installed(&operators.packed_attention)? {
             PackedAttention::WithLse(found) => launch! {
                 self, &found.operator, q, keys, keys, indices, Absent, Absent, block_table, cum_query_lens,
@@ -148,7 +151,8 @@ impl Job<'_> {
         let (&IndexerCall { q, weights, keys, rows, indices, .. }, Quantised { q_scales, key_scales }) =
             (call, scales);
         let (PagedRows { block_table, cum_query_lens, seq_lens, .. }, mode) = (rows, rows.mask_mode());
-        let (per_token, topk) = (0, indices.dim(2) as i64);
+        let per_token = 0;
+        let topk = indices.dim(2) as i64;
         match installed(&self.libraries().operators.quant_indexer)? {
             QuantIndexer::Package(found) => launch! {
                 self, &found.operator, q, keys, weights, q_scales, key_scales, cum_query_lens, seq_lens,

@@ -88,7 +88,9 @@ impl From<View<'_>> for Tensor {
 
 impl Tensor {
     pub(super) fn dense_at(address: *mut u8, dtype: Type, dims: &[usize]) -> Self {
-        let (mut shape, mut strides, mut stride) = ([1; MAX_AXES], [1; MAX_AXES], 1);
+        let mut shape = [1; MAX_AXES];
+        let mut strides = [1; MAX_AXES];
+        let mut stride = 1;
         for (axis, &n) in dims.iter().enumerate().rev() {
             (shape[axis], strides[axis]) = (n, stride);
             stride *= n.max(1);
@@ -222,7 +224,8 @@ impl Tensor {
     /// it.
     pub fn split_axis(mut self, axis: usize, outer: usize) -> Self {
         assert!(self.axes < MAX_AXES && outer > 0 && self.dim(axis).is_multiple_of(outer), "{self:?}");
-        let (inner, stride) = (self.shape[axis] / outer, self.strides[axis]);
+        let inner = self.shape[axis] / outer;
+        let stride = self.strides[axis];
         self.shape[axis..].rotate_right(1);
         self.strides[axis..].rotate_right(1);
         self.shape[axis..axis + 2].copy_from_slice(&[outer, inner]);
@@ -249,7 +252,8 @@ impl Tensor {
     /// The same dense rows as int8.
     pub fn as_bytes(mut self) -> Self {
         assert!(self.has_dense_rows(), "{self:?}");
-        let (last, size) = (self.axes - 1, self.dtype.size());
+        let last = self.axes - 1;
+        let size = self.dtype.size();
         self.strides[..last].iter_mut().for_each(|stride| *stride *= size);
         (self.shape[last], self.strides[last], self.dtype) = (self.shape[last] * size, 1, Type::I8);
         self

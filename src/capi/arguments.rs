@@ -118,7 +118,8 @@ pub unsafe trait Growing: Sized {
         // SAFETY: both sides hold `known` bytes, the caller's struct holds `size`, and zeros are a valid rest.
         unsafe {
             let size = Self::declared_size(name, pointer)?;
-            let (bytes, known) = (pointer.cast::<u8>(), size.min(size_of::<Self>()));
+            let bytes = pointer.cast::<u8>();
+            let known = size.min(size_of::<Self>());
             if (known..size).any(|offset| bytes.add(offset).read() != 0) {
                 let what = format!("a field of {name} past byte {known}");
                 return Err(Error::unsupported(what, "link a newer library, or leave that field zero"));
@@ -136,7 +137,8 @@ pub unsafe trait Growing: Sized {
         // SAFETY: both sides hold `known` bytes, and the caller's struct holds `size`.
         unsafe {
             let size = Self::declared_size("out", out)?;
-            let (bytes, known) = (out.cast::<u8>(), size.min(size_of::<Self>()));
+            let bytes = out.cast::<u8>();
+            let known = size.min(size_of::<Self>());
             bytes.copy_from_nonoverlapping((&raw const self).cast(), known);
             bytes.add(known).write_bytes(0, size - known);
             out.cast::<usize>().write_unaligned(size);

@@ -129,7 +129,8 @@ pub unsafe extern "C" fn sfa_graph_capture(
 ) -> SfaStatus {
     guard(|| {
         create(out, || {
-            let (npu, work) = (npu(backend)?, required("work", work)?);
+            let npu = npu(backend)?;
+            let work = required("work", work)?;
             let run = || {
                 // SAFETY: the module's contract.
                 let code = unsafe { work(context) };

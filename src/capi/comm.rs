@@ -103,7 +103,8 @@ impl HostCommunicator {
         self.name.extend(collective.name.bytes().chain([0]));
         self.shares.clear();
         self.shares.extend((0..collective.size).map(|member| {
-            let (send, recv) = (collective.send_range(member), collective.recv_range(member));
+            let send = collective.send_range(member);
+            let recv = collective.recv_range(member);
             SfaShare {
                 send_offset: send.start,
                 send_bytes: send.len(),
@@ -209,8 +210,8 @@ pub unsafe extern "C" fn sfa_comm_hccl(
 ) -> SfaStatus {
     guard(|| {
         create(out, || {
-            let (topology, broadcast) =
-                (required("topology", topology)?.0, required("broadcast", broadcast)?);
+            let topology = required("topology", topology)?.0;
+            let broadcast = required("broadcast", broadcast)?;
             let joined = hccl::connect(&npu(backend)?, &topology, rank, |axis, group, info| {
                 // SAFETY: the module's contract, and `info` outlives the call.
                 match unsafe {

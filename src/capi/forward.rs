@@ -83,13 +83,16 @@ unsafe fn run(
     // SAFETY: promised by the caller.
     let argument =
         |name, tensor: SfaTensor| unsafe { tensor.view(name, device) }.map(|view| Argument { name, view });
-    let (q_nope, q_rope) = (argument("q_nope", tensors.q_nope)?, argument("q_rope", tensors.q_rope)?.view);
-    let (kv_latent, k_rope) =
-        (argument("kv_latent", tensors.kv_latent)?, argument("k_rope", tensors.k_rope)?.view);
-    let (index_q, index_k) = (argument("index_q", tensors.index_q)?, argument("index_k", tensors.index_k)?);
+    let q_nope = argument("q_nope", tensors.q_nope)?;
+    let q_rope = argument("q_rope", tensors.q_rope)?.view;
+    let kv_latent = argument("kv_latent", tensors.kv_latent)?;
+    let k_rope = argument("k_rope", tensors.k_rope)?.view;
+    let index_q = argument("index_q", tensors.index_q)?;
+    let index_k = argument("index_k", tensors.index_k)?;
     let weights = argument("index_weights", tensors.index_weights)?;
     let q_scale = argument("index_q_scale", tensors.index_q_scale)?;
-    let (topk, out) = (argument("topk", tensors.topk)?, argument("out", tensors.out)?);
+    let topk = argument("topk", tensors.topk)?;
+    let out = argument("out", tensors.out)?;
 
     let cache = planes.cache();
     let index_queries = || {

@@ -160,8 +160,8 @@ pub unsafe extern "C" fn sfa_layer_create(
                 unsafe { SfaLayerConfig::read("config", config)?.resolve(required("topology", topology)?) }?;
             config.check()?;
             config.topology.coordinates(rank)?;
-            let (backend, comm) =
-                (&mut required("backend", backend)?.unused, &mut required("comm", comm)?.unused);
+            let backend = &mut required("backend", backend)?.unused;
+            let comm = &mut required("comm", comm)?.unused;
             let taken = |name| Error::invalid(name, "was already given to a layer");
             // Neither is taken unless both are there.
             comm.as_ref().ok_or_else(|| taken("comm"))?;

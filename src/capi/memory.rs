@@ -97,7 +97,8 @@ impl SfaTensor {
         }
         ensure!(axes <= self.shape.len(), name, "has {axes} axes; the most is {}", self.shape.len());
         let dtype = dtype(format_args!("{name}.dtype"), self.dtype)?;
-        let (shape, mut strides) = (&self.shape[..axes], self.strides);
+        let shape = &self.shape[..axes];
+        let mut strides = self.strides;
         if strides[..axes].iter().all(|&stride| stride == 0) {
             strides[axes - 1] = 1;
             (1..axes).rev().for_each(|axis| strides[axis - 1] = strides[axis].saturating_mul(shape[axis]));

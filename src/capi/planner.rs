@@ -104,7 +104,8 @@ impl SfaPlanner {
     unsafe fn plan(&mut self, batch: *const SfaBatch) -> Result<()> {
         // SAFETY: promised by the caller.
         let batch = unsafe { SfaBatch::read("batch", batch) }?;
-        let (count, limit) = (batch.num_requests, self.max_requests);
+        let count = batch.num_requests;
+        let limit = self.max_requests;
         ensure!(count <= limit, "num_requests", "{count} exceed the limit of {limit}");
         // SAFETY: promised by the caller.
         for (i, request) in unsafe { array("requests", batch.requests, count) }?.iter().enumerate() {
@@ -130,7 +131,8 @@ impl SfaPlanner {
         let mut split = Vec::new();
         // SAFETY: promised by the caller.
         for (rank, list) in unsafe { array("split", batch.split, self.pcp) }?.iter().enumerate() {
-            let (name, len) = (format_args!("split[{rank}].rows"), list.num_rows);
+            let name = format_args!("split[{rank}].rows");
+            let len = list.num_rows;
             let most = self.planner.max_rows();
             ensure!(len <= most, name, "{len} rows exceed the limit of {most}");
             // SAFETY: promised by the caller.
@@ -158,7 +160,8 @@ pub unsafe extern "C" fn sfa_planner_create(
             let topology = required("topology", topology)?.0;
             // SAFETY: the module's contract.
             let limits = Limits::from(unsafe { SfaLimits::read("limits", limits) }?);
-            let (planner, max_requests) = (Planner::new(topology, limits, rank)?, limits.max_requests);
+            let planner = Planner::new(topology, limits, rank)?;
+            let max_requests = limits.max_requests;
             Ok(SfaPlanner {
                 planner,
                 pcp: topology.pcp(),

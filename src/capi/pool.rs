@@ -157,12 +157,13 @@ unsafe fn with_pages<T>(
         let prefix = SfaPrefix::read("prefix", prefix)?;
         let caches = array("prefix.caches", prefix.caches, prefix.num_caches)?;
         let planes = caches.iter().map(|&cache| Planes::read(cache, device)).collect::<Result<Vec<_>>>()?;
-        let (keys, block_ids) =
-            (prefix.keys(layer, flags)?, array("prefix.block_ids", prefix.block_ids, prefix.num_blocks)?);
+        let keys = prefix.keys(layer, flags)?;
+        let block_ids = array("prefix.block_ids", prefix.block_ids, prefix.num_blocks)?;
         (prefix, keys, block_ids, planes)
     };
     let caches: Vec<_> = planes.iter().map(Planes::cache).collect();
-    let (tokens, first_layer) = (prefix.start..prefix.end, prefix.first_layer);
+    let tokens = prefix.start..prefix.end;
+    let first_layer = prefix.first_layer;
     work(layer, &Pages { prompt: &prompt, tokens, block_ids, caches: &caches, first_layer }, &space)
 }
 
@@ -246,8 +247,9 @@ pub unsafe extern "C" fn sfa_pool_lookup(
     hit_tokens: Option<&mut MaybeUninit<usize>>,
 ) -> SfaStatus {
     guard(|| {
-        let (layer, store, hit_tokens) =
-            (required("layer", layer)?, required("store", store)?, required("hit_tokens", hit_tokens)?);
+        let layer = required("layer", layer)?;
+        let store = required("store", store)?;
+        let hit_tokens = required("hit_tokens", hit_tokens)?;
         // SAFETY: the module's contract.
         hit_tokens.write(unsafe { lookup(layer, store, prefix, 0) }?.tokens);
         Ok(())
@@ -292,7 +294,8 @@ pub unsafe extern "C" fn sfa_pool_save_with(
     keys: u32,
 ) -> SfaStatus {
     guard(|| {
-        let (layer, store) = (&mut required("layer", layer)?.0, &*required("store", store)?.0);
+        let layer = &mut required("layer", layer)?.0;
+        let store = &*required("store", store)?.0;
         // SAFETY: the module's contract.
         let saved = unsafe {
             with_pages(layer, prefix, keys, |layer, pages, space| layer.save_pages(pages, space, store))
@@ -311,7 +314,8 @@ pub unsafe extern "C" fn sfa_pool_load(
     tokens: Option<&mut MaybeUninit<usize>>,
 ) -> SfaStatus {
     guard(|| {
-        let (layer, store) = (required("layer", layer)?, required("store", store)?);
+        let layer = required("layer", layer)?;
+        let store = required("store", store)?;
         let tokens = required("tokens", tokens)?;
         // SAFETY: the module's contract.
         tokens.write(unsafe { load(layer, store, prefix, 0) }?.tokens);
@@ -330,7 +334,8 @@ pub unsafe extern "C" fn sfa_pool_load_with(
 ) -> SfaStatus {
     // SAFETY: the module's contract.
     guard(|| unsafe {
-        let (layer, store) = (required("layer", layer)?, required("store", store)?);
+        let layer = required("layer", layer)?;
+        let store = required("store", store)?;
         // A refusal must come before any page is written.
         SfaPoolResult::declared_size("out", out)?;
         let loaded = load(layer, store, prefix, keys)?;

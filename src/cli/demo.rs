@@ -35,7 +35,8 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(Args { model, serve: args }: Args, out: &mut dyn Write) -> anyhow::Result<()> {
-    let (tp, pcp) = (args.topology.tp.unwrap_or(2), args.topology.pcp.unwrap_or(2));
+    let tp = args.topology.tp.unwrap_or(2);
+    let pcp = args.topology.pcp.unwrap_or(2);
     let dcp = args.topology.dcp.or(tp.checked_mul(pcp));
     let topology = TopologyArgs { tp: Some(tp), pcp: Some(pcp), dcp, ..args.topology }.topology()?;
     let schedule = ScheduleArgs { decode: args.schedule.decode.or(Some(DECODED_TOKENS)), ..args.schedule };
@@ -45,7 +46,8 @@ pub(super) fn run(Args { model, serve: args }: Args, out: &mut dyn Write) -> any
     let names: Vec<_> = (0..trace.len()).map(|index| format!("request-{index}.safetensors").into()).collect();
     let outputs = OutputFiles::prepare(args.out_dir.as_deref(), &names, &[])?;
 
-    let (mut synthetic, mut requests) = (Synthetic::new(&config), Vec::new());
+    let mut synthetic = Synthetic::new(&config);
+    let mut requests = Vec::new();
     for (cached, new) in trace {
         requests.push(Request { history: Some(synthetic.history(cached)?), tokens: synthetic.tokens(new)? });
     }
@@ -55,8 +57,8 @@ pub(super) fn run(Args { model, serve: args }: Args, out: &mut dyn Write) -> any
 
     let mut outcomes = Vec::new();
     for (index, request) in progress("checking", trace.len()).wrap_iter(requests.iter().enumerate()) {
-        let (name, check) =
-            (format!("request {index}"), check_samples(&config, request, &served.results[index])?);
+        let name = format!("request {index}");
+        let check = check_samples(&config, request, &served.results[index])?;
         outcomes.push(Outcome {
             name,
             cached_tokens: request.cached(),
@@ -76,11 +78,14 @@ pub(super) fn run(Args { model, serve: args }: Args, out: &mut dyn Write) -> any
 
 /// Computes some tokens again, from the first to the last, on one rank with unquantised caches.
 fn check_samples(config: &LayerConfig, request: &Request, [out, topk]: &[Tensor; 2]) -> Result<Check> {
-    let (kv_cache, index_cache) = (CacheFormat::Auto, CacheFormat::Auto);
+    let kv_cache = CacheFormat::Auto;
+    let index_cache = CacheFormat::Auto;
     let single = LayerConfig { topology: Topology::new(1, 1, 1)?, kv_cache, index_cache, ..*config };
     let mut cluster = BackendArgs::reference().start(single, [request.cached() + request.len()])?;
-    let (id, layers) = (request.admit(&mut cluster, request.len())?, std::slice::from_ref(&request.tokens));
-    let (mut check, mut written) = (Check::new(Tolerance::new(config, &[], config.dtype)), 0);
+    let id = request.admit(&mut cluster, request.len())?;
+    let layers = std::slice::from_ref(&request.tokens);
+    let mut check = Check::new(Tolerance::new(config, &[], config.dtype));
+    let mut written = 0;
     let Tokens { kv_latent, k_rope, indexer, .. } = &request.tokens;
     let index_k = indexer.as_ref().map(|indexer| indexer.key.clone());
     let keys = [History { kv_latent: kv_latent.clone(), k_rope: k_rope.clone(), index_k }];

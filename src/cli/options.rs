@@ -150,7 +150,8 @@ pub(super) fn model(name_or_path: &Path) -> anyhow::Result<Model> {
         return Ok(model);
     }
     if name_or_path != "-" && !name_or_path.exists() {
-        let (given, names) = (name_or_path.display(), Model::NAMES.join(", "));
+        let given = name_or_path.display();
+        let names = Model::NAMES.join(", ");
         return Err(
             Error::invalid("model", format_args!("`{given}` is neither a file nor one of {names}")).into()
         );
@@ -179,8 +180,8 @@ fn byte_count(text: &str) -> Result<usize, &'static str> {
 /// The activations' type and any quantised cache, as part of a report's line.
 pub(super) fn describe_types(config: &LayerConfig) -> String {
     let int8 = |format, cache| if format == CacheFormat::Int8 { cache } else { "" };
-    let (main, index) =
-        (int8(config.kv_cache, ", int8 KV cache"), int8(config.index_cache, ", int8 indexer cache"));
+    let main = int8(config.kv_cache, ", int8 KV cache");
+    let index = int8(config.index_cache, ", int8 indexer cache");
     format!("{}{main}{index}", config.dtype)
 }
 
@@ -195,7 +196,10 @@ pub(super) fn describe(topology: &Topology) -> String {
         1 => "indexer cache replicated".to_owned(),
         shards => format!("indexer cache in {shards} shards"),
     };
-    let (block_size, interleave) = (topology.block_size(), topology.interleave());
-    let (tp, pcp, dcp) = (topology.tp(), topology.pcp(), topology.dcp());
+    let block_size = topology.block_size();
+    let interleave = topology.interleave();
+    let tp = topology.tp();
+    let pcp = topology.pcp();
+    let dcp = topology.dcp();
     format!("TP{tp}/PCP{pcp}/DCP{dcp}, block size {block_size}, interleave {interleave}, {indexer}")
 }

@@ -199,10 +199,12 @@ fn lookup(args: &LookupArgs, out: &mut dyn Write) -> anyhow::Result<()> {
     };
     let first_missing = hit.miss.as_ref().map(Missing::from);
     if args.json {
-        let (hit_tokens, new_tokens) = (hit.tokens, hit.new_tokens);
+        let hit_tokens = hit.tokens;
+        let new_tokens = hit.new_tokens;
         write_json(out, &Report { hit_tokens, new_tokens, first_missing, note })?;
     } else {
-        let (size, chunks) = (space.chunk_tokens(), prompt.chunks());
+        let size = space.chunk_tokens();
+        let chunks = prompt.chunks();
         writeln!(out, "hit_tokens: {}\nnew_tokens: {}", hit.tokens, hit.new_tokens)?;
         writeln!(out, "chunks: {} of {chunks}, {size} tokens each", hit.tokens / size)?;
         match &hit.miss {
@@ -302,7 +304,8 @@ impl From<&Miss> for Missing {
             Part::Stage(stage) => (Some(stage), None),
             Part::Layer(layer) => (None, Some(layer)),
         };
-        let (dcp, head) = (key.dcp, key.head);
+        let dcp = key.dcp;
+        let head = key.head;
         Self { chunk: *chunk, pp_rank, layer, dcp, head, key: key.to_string(), reason: reason.to_string() }
     }
 }

@@ -52,7 +52,8 @@ impl Requests {
 
     /// Gives each request the blocks for so many more tokens, or gives none any. [`settle`](Self::settle) must follow.
     pub fn reserve(&mut self, growth: &[(RequestId, usize)], max_len: usize) -> Result<()> {
-        let (mut seen, mut needed) = (HashSet::new(), 0);
+        let mut seen = HashSet::new();
+        let mut needed = 0;
         for &(id, tokens) in growth {
             let state = self.get(id)?;
             let len = state.len.saturating_add(tokens);
@@ -121,10 +122,12 @@ impl Requests {
     }
 
     pub fn share_prefix(&mut self, id: RequestId, source: RequestId, tokens: usize) -> Result<usize> {
-        let (request, source) = (self.get(id)?, self.get(source)?);
+        let request = self.get(id)?;
+        let source = self.get(source)?;
         ensure!(request.len == 0, "request", "{id:?} already has {} tokens", request.len);
         let blocks = source.blocks[..tokens.min(source.len) / self.block_tokens].to_vec();
-        let (prompt_len, len) = (request.prompt_len, blocks.len() * self.block_tokens);
+        let prompt_len = request.prompt_len;
+        let len = blocks.len() * self.block_tokens;
         blocks.iter().for_each(|&block| self.holders[block as usize] += 1);
         self.live.insert(id, State { prompt_len, len, blocks });
         Ok(len)

@@ -149,7 +149,8 @@ impl Cluster {
     ) -> Result<()> {
         let whole = Source::of_history(request, layers, range.clone());
         whole.check(&self.config, &self.indexer_layers, 0)?;
-        let (before, most) = (self.cached_tokens(request)?, self.config.limits.max_tokens);
+        let before = self.cached_tokens(request)?;
+        let most = self.config.limits.max_tokens;
         let parts = range.clone().step_by(most).map(|start| start..range.end.min(start + most));
         let appended = parts
             .into_iter()

@@ -63,7 +63,8 @@ impl Cluster {
     fn check_prefix(&self, request: RequestId, prompt: &Prompt, space: &KeySpace) -> Result<usize> {
         space.check_layer(&self.config)?;
         space.check(prompt)?;
-        let (layers, named) = (self.indexer_layers.len(), space.layers);
+        let layers = self.indexer_layers.len();
+        let named = space.layers;
         ensure!(
             named.is_none_or(|named| named == layers),
             "space",

@@ -36,7 +36,8 @@ impl Rank {
             .map(|&has_indexer| layer.allocate_cache(blocks, has_indexer))
             .collect::<Result<_>>();
         let caches = caches.inspect_err(|error| layer.abort(error))?;
-        let (place, description) = (config.topology.coordinates(rank)?, layer.backend().describe());
+        let place = config.topology.coordinates(rank)?;
+        let description = layer.backend().describe();
         Ok(Self { place, description, caches, activations: Buffer::host(0)?, results: Vec::new(), layer })
     }
 
@@ -68,7 +69,8 @@ impl Rank {
 
     /// Copies this rank's results to their places in the chunks' outputs.
     pub fn collect(&self, planner: &Planner, outputs: &mut [Vec<Output>]) -> Result<()> {
-        let (step, heads) = (planner.step(), self.layer.config().local_heads());
+        let step = planner.step();
+        let heads = self.layer.config().local_heads();
         for piece in step.pieces(self.place.pcp).filter(|piece| !piece.replicated || self.place.pcp == 0) {
             let Some(request) = piece.request else { continue };
             let first = piece.start_pos - step.requests[request].computed;

@@ -32,8 +32,8 @@ pub(super) fn each<I: Send, T: Send>(
     let finish = |rank| hub.inspect(|hub| hub.finish(rank));
     let results: Vec<_> = std::thread::scope(|scope| {
         let spawn = |(rank, item)| {
-            let (work, thread) =
-                (&work, std::thread::Builder::new().name(format!("rank {rank}")).stack_size(stack));
+            let work = &work;
+            let thread = std::thread::Builder::new().name(format!("rank {rank}")).stack_size(stack);
             let run = move || {
                 let result = Error::catch_panic(|| work(rank, item));
                 finish(rank);

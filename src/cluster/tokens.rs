@@ -157,7 +157,9 @@ impl<'a> Source<'a> {
     }
 
     pub fn check(&self, config: &LayerConfig, indexer_layers: &[bool], chunk: usize) -> Result<()> {
-        let (field, given, range) = (format_args!("chunks[{chunk}]"), self.layers.len(), &self.range);
+        let field = format_args!("chunks[{chunk}]");
+        let given = self.layers.len();
+        let range = &self.range;
         ensure!(
             given == indexer_layers.len(),
             field,

@@ -155,8 +155,10 @@ impl Local {
             self.posts.len() - 1
         });
         let post = Arc::get_mut(&mut self.posts[free]).expect("no member holds it");
-        (post.name, post.axis) = (name, axis);
-        let (bytes, purpose) = (send.extent(), || format!("the collective `{name}`"));
+        post.name = name;
+        post.axis = axis;
+        let bytes = send.extent();
+        let purpose = || format!("the collective `{name}`");
         let growth = bytes.saturating_sub(post.bytes.len());
         post.bytes.try_reserve_exact(growth).map_err(|_| Error::OutOfMemory { bytes, purpose: purpose() })?;
         post.bytes.resize(bytes, 0);
@@ -207,19 +209,15 @@ impl Communicator for Local {
                 .hub
                 .take(rank, sender, name, deadline)
                 .map_err(|reason| Error::collective(name, reason))?;
-            let (share, target) = (
-                post.shares.get(index).and_then(|share| post.bytes.get(share.clone())),
-                collective.recv_range(member),
-            );
+            let share = post.shares.get(index).and_then(|share| post.bytes.get(share.clone()));
+            let target = collective.recv_range(member);
             let Some(share) =
                 share.filter(|share| (post.name, post.axis, share.len()) == (name, axis, target.len()))
             else {
                 let describe =
                     |bytes: usize, name, axis: Axis| format!("{bytes} bytes of `{name}` on {}", axis.name());
-                let (wanted, sent) = (
-                    describe(target.len(), name, axis),
-                    describe(share.map_or(0, <[u8]>::len), post.name, post.axis),
-                );
+                let wanted = describe(target.len(), name, axis);
+                let sent = describe(share.map_or(0, <[u8]>::len), post.name, post.axis);
                 let reason =
                     format!("ranks disagree: rank {rank} expects {wanted}, but rank {sender} sent {sent}");
                 return Err(Error::collective(name, self.hub.fail(&mut self.hub.lock(), reason)));

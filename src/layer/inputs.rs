@@ -181,7 +181,8 @@ impl Checker {
             names(),
             views.len()
         );
-        let (pages, needed) = (views[0].dim(0), self.blocks * pages_per_block);
+        let pages = views[0].dim(0);
+        let needed = self.blocks * pages_per_block;
         for (view, plane) in views.iter().zip(planes) {
             let shape = [pages, self.config.topology.block_size(), plane.width];
             let checked = match written {

@@ -128,7 +128,8 @@ impl Layout {
     /// A row as equal contiguous pieces: their size, and the distance between them, in bytes.
     #[inline]
     pub fn row_pieces(&self) -> (usize, usize) {
-        let (size, stride) = (self.dtype.size(), self.strides[self.axes - 1]);
+        let size = self.dtype.size();
+        let stride = self.strides[self.axes - 1];
         let whole = stride == 1 || self.row_bytes() <= size;
         if whole { (self.row_bytes().max(1), 0) } else { (size, stride * size) }
     }

@@ -103,7 +103,9 @@ impl<'a> Batch<'a> {
 
     /// Checks all that does not depend on the split, and returns how many block ids the caches must hold.
     pub(super) fn check(&self, topology: &Topology, limits: &Limits) -> Result<usize> {
-        let (count, tokens, capacity) = (self.requests.len(), self.num_tokens(), limits.token_capacity());
+        let count = self.requests.len();
+        let tokens = self.num_tokens();
+        let capacity = limits.token_capacity();
         ensure!(
             count <= limits.max_requests,
             "requests",
@@ -148,7 +150,9 @@ impl<'a> Batch<'a> {
 }
 
 fn check_blocks(i: usize, request: &Request<'_>, topology: &Topology, limits: &Limits) -> Result<usize> {
-    let (ids, block_tokens, len) = (request.block_ids, topology.block_tokens(), request.seq_len());
+    let ids = request.block_ids;
+    let block_tokens = topology.block_tokens();
+    let len = request.seq_len();
     let field = format_args!("requests[{i}].block_ids");
     ensure!(
         len <= ids.len().saturating_mul(block_tokens),

@@ -8,7 +8,8 @@ use crate::error::Result;
 use crate::topology::{Coordinates, Topology};
 
 pub(super) fn capacity(topology: &Topology, limits: &Limits) -> usize {
-    let (tokens, rows) = (limits.token_capacity(), limits.row_capacity(topology));
+    let tokens = limits.token_capacity();
+    let rows = limits.row_capacity(topology);
     let columns = limits.block_columns(topology);
     let token_lists = tokens * (6 * topology.pcp() + 3);
     let tables = rows * columns * (1 + 2 * topology.dcp());
@@ -24,9 +25,12 @@ pub(super) fn build<'a>(
 ) -> Result<Metadata<'a>> {
     words.clear();
     let mut lists = Lists { step, place, words };
-    let (topology, rows) = (step.topology, step.rows(place.pcp));
-    let (has_pcp, has_dcp) = (topology.pcp() > 1, topology.dcp() > 1);
-    let (num_tokens, padded) = (step.real_tokens(place.pcp), step.padded_tokens);
+    let topology = step.topology;
+    let rows = step.rows(place.pcp);
+    let has_pcp = topology.pcp() > 1;
+    let has_dcp = topology.dcp() > 1;
+    let num_tokens = step.real_tokens(place.pcp);
+    let padded = step.padded_tokens;
     let num_decodes = lists.num_decodes();
     let num_decode_tokens: usize = rows[..num_decodes].iter().map(|row| row.len).sum();
 
@@ -63,7 +67,8 @@ pub(super) fn build<'a>(
         (true, 0) => Ok(list),
         (true, _) => lists.words.concat(list, write_order()),
     };
-    let (kv_write_slots, indexer_write_slots) = (reordered(slot_mapping)?, reordered(indexer_slot_mapping)?);
+    let kv_write_slots = reordered(slot_mapping)?;
+    let indexer_write_slots = reordered(indexer_slot_mapping)?;
     let own = [0..shared, segment(place.pcp)].into_iter();
     let local_write_slots = exchanges.then(|| lists.words.concat(slot_mapping, own)).transpose()?;
 
@@ -154,7 +159,8 @@ impl<'s> Lists<'s, '_> {
         pages_per_block: usize,
         mut fill: impl FnMut(&mut [i32], &[i32]),
     ) -> Result<TableSpan> {
-        let (step, rows) = (self.step, self.rows());
+        let step = self.step;
+        let rows = self.rows();
         let blocks = match step.graph {
             Some(shape) => shape.context.div_ceil(step.topology.block_tokens()),
             None => (0..step.requests.len()).map(|request| step.block_ids(request).len()).fold(1, usize::max),
@@ -186,7 +192,9 @@ impl<'s> Lists<'s, '_> {
 
     /// The gather indices, the write mask and the restore indices.
     fn gathered_layout(&mut self) -> Result<[Span; 3]> {
-        let (step, pcp, padded) = (self.step, self.step.topology.pcp(), self.step.padded_tokens);
+        let step = self.step;
+        let pcp = self.step.topology.pcp();
+        let padded = self.step.padded_tokens;
         // Each row's entries in gathered order, its first token in the unsplit batch, and whether it is a copy.
         let rows = || {
             (0..pcp).flat_map(move |rank| {
@@ -220,7 +228,8 @@ impl<'s> Lists<'s, '_> {
     }
 
     fn history_gather(&mut self, set: &mut BlockSet) -> Result<(Span, TableSpan)> {
-        let (step, dcp) = (self.step, self.step.topology.dcp());
+        let step = self.step;
+        let dcp = self.step.topology.dcp();
         set.fill(
             (0..step.requests.len()).map(|request| step.upstream_gather_blocks(request)),
             step.blocks_needed,

@@ -7,12 +7,14 @@ use crate::error::{Result, ensure};
 
 /// The head and tail of an `n`-token prefill on `rank` of `pcp`. Pairing early with late tokens evens out the keys.
 fn zigzag(n: usize, rank: usize, pcp: usize, even_tails: bool) -> [Range<usize>; 2] {
-    let (width, mirrored) = (n.div_ceil(2 * pcp), pcp - 1 - rank);
+    let width = n.div_ceil(2 * pcp);
+    let mirrored = pcp - 1 - rank;
     let chunk = |index: usize| (index * width).min(n)..((index + 1) * width).min(n);
     if !even_tails || (2 * pcp - 1) * width < n {
         return [chunk(rank), chunk(pcp + mirrored)];
     }
-    let (share, extra) = ((n - pcp * width) / pcp, (n - pcp * width) % pcp);
+    let share = (n - pcp * width) / pcp;
+    let extra = (n - pcp * width) % pcp;
     let start = pcp * width + mirrored * share + mirrored.min(extra);
     [chunk(rank), start..start + share + usize::from(mirrored < extra)]
 }
@@ -20,7 +22,8 @@ fn zigzag(n: usize, rank: usize, pcp: usize, even_tails: bool) -> [Range<usize>;
 impl Step {
     /// Splits the requests as vllm-ascend 0.35 does.
     pub(crate) fn split(&mut self) {
-        let (pcp, has_dcp) = (self.topology.pcp(), self.topology.dcp() > 1);
+        let pcp = self.topology.pcp();
+        let has_dcp = self.topology.dcp() > 1;
         let Self { requests, rows, row_ends, .. } = self;
         if pcp == 1 {
             let whole = requests.iter().enumerate();
@@ -63,7 +66,8 @@ impl Step {
 
     /// Takes a runner's rows. Each request must be whole on every rank, or cut into pieces that cover it once.
     pub(super) fn take_rows(&mut self, ranks: &[&[Row]], sorted: &mut Vec<(Row, usize)>) -> Result<()> {
-        let (pcp, capacity) = (self.topology.pcp(), self.limits.row_capacity(&self.topology));
+        let pcp = self.topology.pcp();
+        let capacity = self.limits.row_capacity(&self.topology);
         ensure!(
             ranks.len() == pcp,
             "rows",

@@ -135,11 +135,13 @@ impl Step {
         self.graph = batch.graph;
         self.padded_tokens = batch.padded_tokens.unwrap_or(0);
         self.pads_ranks = batch.graph.is_some() || batch.padded_tokens.is_some();
-        let (pcp, dcp) = (self.topology.pcp(), self.topology.dcp());
+        let pcp = self.topology.pcp();
+        let dcp = self.topology.dcp();
         let mut first_token = 0;
         for request in batch.requests {
-            let (computed, scheduled, seq_len) =
-                (request.num_computed, request.num_scheduled, request.seq_len());
+            let computed = request.num_computed;
+            let scheduled = request.num_scheduled;
+            let seq_len = request.seq_len();
             let tail_decodes = scheduled == 1 && computed > 0 && (pcp == 1 || dcp == 1);
             let is_prefill = seq_len > 0 && computed < request.prompt_len && !tail_decodes;
             let blocks = self.block_ids.len()..self.block_ids.len() + request.block_ids.len();

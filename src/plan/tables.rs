@@ -17,7 +17,8 @@ impl Step {
         shard: usize,
     ) {
         let Some(request) = piece.request else { return };
-        let (block_ids, mut rest) = (self.block_ids(request), slots);
+        let block_ids = self.block_ids(request);
+        let mut rest = slots;
         for run in sharding.runs(piece.positions()) {
             let slots = rest.split_off_mut(..run.len).expect("runs cover the piece");
             if run.shard == shard {

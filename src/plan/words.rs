@@ -74,7 +74,8 @@ impl Words {
         parts: impl Iterator<Item = Range<usize>> + Clone,
     ) -> Result<Span> {
         let span = self.list(parts.clone().map(|part| part.len()).sum(), |_| ())?;
-        let (words, mut next) = (&mut self.storage[self.origin..], span.start);
+        let words = &mut self.storage[self.origin..];
+        let mut next = span.start;
         for part in parts {
             words.copy_within(source.start + part.start..source.start + part.end, next);
             next += part.len();

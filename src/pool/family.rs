@@ -41,7 +41,8 @@ pub(super) fn sharded(formats: RowFormats, topology: &Topology) -> String {
     if formats == RowFormats::UPSTREAM && shards == 1 && interleave == block {
         return UPSTREAM.to_owned();
     }
-    let (formats, pp) = (formats.name(), topology.pp());
+    let formats = formats.name();
+    let pp = topology.pp();
     format!("sfa1-{formats}-block{block}-interleave{interleave}-dcp{dcp}-shards{shards}-pp{pp}")
 }
 

@@ -67,7 +67,8 @@ impl Store for MemoryStore {
         let stored = self.read();
         let get = |(key, buffer): (&str, &mut &mut [u8])| {
             let value = stored.get(key).ok_or_else(|| Error::Store("the key does not exist".into()))?;
-            let (size, room) = (value.len(), buffer.len());
+            let size = value.len();
+            let room = buffer.len();
             let too_large =
                 || Error::Store(format!("the value has {size} bytes, more than the expected {room}"));
             buffer.get_mut(..size).ok_or_else(too_large)?.copy_from_slice(value);

@@ -209,7 +209,8 @@ impl KeySpace {
 
     /// Checks that the hashes were made for chunks of this size.
     pub(crate) fn check(&self, prompt: &Prompt) -> Result<()> {
-        let (tokens, size) = (prompt.tokens(), self.chunk_tokens());
+        let tokens = prompt.tokens();
+        let size = self.chunk_tokens();
         let unit = if self.is_portable() { "block_size" } else { "block_size x DCP" };
         ensure!(
             prompt.chunks() == tokens / size,

@@ -151,7 +151,8 @@ pub(super) fn batches(
 ) -> impl Iterator<Item = Range<usize>> {
     let mut end = 0;
     std::iter::from_fn(move || {
-        let (start, mut bytes) = (end, *sizes.get(end)?);
+        let start = end;
+        let mut bytes = *sizes.get(end)?;
         end += 1;
         while end - start < max_items && sizes.get(end).is_some_and(|size| bytes + size <= max_bytes) {
             bytes += sizes[end];

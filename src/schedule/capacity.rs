@@ -12,7 +12,9 @@ pub(super) fn list_words(setting: &Setting) -> usize {
     let tokens = limits.token_capacity();
     let rows = limits.row_capacity(topology) + 1;
     let columns = limits.block_columns(topology);
-    let (dcp, pcp, shards) = (topology.dcp(), topology.pcp(), topology.indexer_shards());
+    let dcp = topology.dcp();
+    let pcp = topology.pcp();
+    let shards = topology.indexer_shards();
 
     // Histories leave an eager step the least room. A captured step has all of it, but fixes more rows.
     let least_rooms = budget.rooms(if dcp > 1 { budget.history_room() } else { 0 });

@@ -86,7 +86,8 @@ pub(super) fn lines(program: &Program, setting: &Setting) -> Vec<Line> {
                     + prices.collective(transfer.pattern, transfer.axis, recv_bytes as f64);
                 started[id.0] = (starts, carried);
                 starts += 1;
-                let (name, pattern) = (transfer.name, transfer.pattern);
+                let name = transfer.name;
+                let pattern = transfer.pattern;
                 Detail::Start { id: starts - 1, name, pattern, ranks: transfer.size, recv_bytes }
             }
             Action::Wait(id) => {

@@ -149,11 +149,15 @@ impl<Cache> Sharding<Cache> {
         std::iter::from_fn(move || {
             let len = left.min(interleave - skipped);
             let run = Run { len, shard, column, offset: base + skipped };
-            (left, skipped, shard) = (left - len, 0, shard + 1);
+            left -= len;
+            skipped = 0;
+            shard += 1;
             if shard == shards {
-                (shard, base) = (0, base + interleave);
+                shard = 0;
+                base += interleave;
                 if base == block_rows {
-                    (base, column) = (0, column + 1);
+                    base = 0;
+                    column += 1;
                 }
             }
             (len > 0).then_some(run)

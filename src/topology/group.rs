@@ -92,7 +92,8 @@ impl Topology {
             Axis::IndexerShard => (1, dcp_stride, shards),
             Axis::IndexerQuerySplit => (dcp_stride, dcp_stride * shards, stage / (dcp_stride * shards)),
         };
-        let (which_run, in_run) = (rank / stride % runs, rank % run);
+        let which_run = rank / stride % runs;
+        let in_run = rank % run;
         let first = rank - which_run * stride - in_run;
         Group { first, run, stride, size: run * runs, index: which_run * run + in_run }
     }

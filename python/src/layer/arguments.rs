@@ -83,7 +83,8 @@ impl Keys {
     }
 
     pub fn view(&self) -> Result<NewTokens<'_>> {
-        let (k_rope, index_key) = (optional_view(&self.rope)?, optional_view(&self.index)?);
+        let k_rope = optional_view(&self.rope)?;
+        let index_key = optional_view(&self.index)?;
         Ok(NewTokens { kv_latent: self.latent.view()?, k_rope, index_key })
     }
 }

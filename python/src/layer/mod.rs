@@ -59,8 +59,10 @@ impl Layer {
         gather_index_keys: bool,
         merge_rounded_scores: bool,
     ) -> PyResult<Self> {
-        let (py, config) = (config.py(), config.get().0);
-        let (rank, threads) = (size("rank", rank)?, optional_size("threads", threads)?);
+        let py = config.py();
+        let config = config.get().0;
+        let rank = size("rank", rank)?;
+        let threads = optional_size("threads", threads)?;
         let device = device.map_or(Ok(Device::Host), |device| convert::device("device", device))?;
         if let Some(name) = backend {
             let on_host = choice("backend", name, &[("cpu", true), ("reference", true), ("ascend", false)])?;
@@ -122,7 +124,8 @@ impl Layer {
 
     /// Loads a step into buffers of its own and makes it active. 0 is the main step; draft steps count from 1.
     fn load_draft(&self, py: Python<'_>, draft: i64, planner: &Planner) -> PyResult<()> {
-        let (draft, planner) = (size("draft", draft)?, &planner.inner);
+        let draft = size("draft", draft)?;
+        let planner = &planner.inner;
         self.0.run(py, |state| state.load(draft, planner))
     }
 
@@ -155,11 +158,13 @@ impl Layer {
         out: Option<Any<'_, 'py>>,
         q_scale: Option<Any<'_, 'py>>,
     ) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
-        let (py, writes) = (q_nope.py(), !self.0.config.host_writes_cache);
+        let py = q_nope.py();
+        let writes = !self.0.config.host_writes_cache;
         let selects = index_q.or(index_k).or(index_weights).or(q_scale).is_some();
         require!(selects || topk.is_some(), "topk", "is needed without index_q, index_k and index_weights");
         require!(index_k.is_some() || !(selects && writes), "index_k", "is missing");
-        let (q, cache) = (Queries::new(q_nope, q_rope)?, Planes::new(cache)?);
+        let q = Queries::new(q_nope, q_rope)?;
+        let cache = Planes::new(cache)?;
         let new =
             writes.then(|| Keys::new(required("kv_latent", kv_latent)?, k_rope, index_k)).transpose()?;
         let heads = self.0.config.shape.index_heads;

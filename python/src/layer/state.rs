@@ -44,7 +44,8 @@ impl State {
 
 impl Shared {
     pub fn new(mut layer: Layer, npu: Option<Npu>) -> Self {
-        let (config, device) = (*layer.config(), layer.backend().device());
+        let config = *layer.config();
+        let device = layer.backend().device();
         let state = State { layer, tokens: vec![0; config.limits.speculative_tokens + 1], active: 0 };
         Self { config, device, npu, process: std::process::id(), state: Some(Mutex::new(state)) }
     }
@@ -65,7 +66,8 @@ impl Shared {
         py: Python<'_>,
         work: impl FnOnce(&mut State) -> Result<T> + Send,
     ) -> PyResult<T> {
-        let (mut state, stream) = (self.lock()?, Stream::current(py, self.device)?);
+        let mut state = self.lock()?;
+        let stream = Stream::current(py, self.device)?;
         let state = &mut *state;
         detached(py, || self.npu.iter().try_for_each(|npu| stream.receive(npu)).and_then(|()| work(state)))
     }
@@ -80,10 +82,13 @@ impl Shared {
         + Send,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = cache.py();
-        let (cache, topk, out) = (Planes::new(cache)?, arguments::topk(topk)?, self.out(py, out, &q.nope)?);
+        let cache = Planes::new(cache)?;
+        let topk = arguments::topk(topk)?;
+        let out = self.out(py, out, &q.nope)?;
         check_writable([&out])?;
         self.run(py, |state| {
-            let (q_nope, q_rope) = (q.nope.view()?, optional_view(&q.rope)?);
+            let q_nope = q.nope.view()?;
+            let q_rope = optional_view(&q.rope)?;
             cache.lend(|cache| stages(&mut state.layer, q_nope, q_rope, cache, topk.view()?, out.view()?))
         })?;
         Ok(out.object(py))

@@ -107,7 +107,8 @@ fn numpy_layout(name: &str, array: &Bound<'_, PyUntypedArray>) -> PyResult<Layou
     // SAFETY: the pointer is that of a live array, and the GIL is held.
     let (data, flags) =
         unsafe { ((*array.as_array_ptr()).fields.data, (*array.as_array_ptr()).fields.flags) };
-    let (address, writable) = (data.expose_provenance(), flags & NPY_ARRAY_WRITEABLE != 0);
+    let address = data.expose_provenance();
+    let writable = flags & NPY_ARRAY_WRITEABLE != 0;
     Ok(Layout { address, device: Device::Host, dtype, shape: array.shape().to_vec(), strides, writable })
 }
 

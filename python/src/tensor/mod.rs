@@ -44,7 +44,8 @@ impl Operand {
     pub fn with_axes(name: &'static str, value: &Bound<'_, PyAny>, pattern: &str) -> PyResult<Self> {
         let mut operand = Self::new(name, value)?;
         let Layout { shape, strides, .. } = &mut operand.layout;
-        let (mut axes, unit) = (pattern.split(',').count(), pattern.split(',').position(|axis| axis == "1"));
+        let mut axes = pattern.split(',').count();
+        let unit = pattern.split(',').position(|axis| axis == "1");
         if let Some(unit) = unit {
             if shape.len() == axes && shape[unit] == 1 {
                 shape.remove(unit);

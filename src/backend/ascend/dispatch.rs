@@ -197,7 +197,8 @@ impl Backend for Ascend {
     }
 
     fn write_slots(&mut self, planes: &[(View<'_>, View<'_>)], slots: View<'_>) -> Result<()> {
-        let (device, tokens) = (self.device(), slots.dim(0));
+        let device = self.device();
+        let tokens = slots.dim(0);
         device.input("slots", slots, DType::I32, &[tokens])?;
         ensure_size("planes", planes.len(), 2)?;
         for &(pages, rows) in planes {
@@ -209,7 +210,9 @@ impl Backend for Ascend {
     }
 
     fn pack_int8(&mut self, packed: View<'_>, latent: View<'_>, rope: View<'_>) -> Result<()> {
-        let (device, tokens, dtype) = (self.device(), latent.dim(0), latent.dtype());
+        let device = self.device();
+        let tokens = latent.dim(0);
+        let dtype = latent.dtype();
         device.input("latent", latent, dtype, &[tokens, latent.dim(1)])?;
         device.input("rope", rope, dtype, &[tokens, rope.dim(1)])?;
         device.output(
@@ -223,7 +226,8 @@ impl Backend for Ascend {
     }
 
     fn quantize_keys(&mut self, keys: View<'_>, scales: View<'_>, source: View<'_>) -> Result<()> {
-        let (device, shape) = (self.device(), [source.dim(0), source.dim(1)]);
+        let device = self.device();
+        let shape = [source.dim(0), source.dim(1)];
         device.input("source", source, source.dtype(), &shape)?;
         device.output("keys", keys, DType::I8, &shape)?;
         device.output("scales", scales, DType::F16, &[shape[0], 1])?;

@@ -65,7 +65,9 @@ impl Sizes {
 
 impl Cpu {
     pub(super) fn attend_in_waves(&mut self, op: &Attend<'_>, queries: &[Query]) -> Result<()> {
-        let (math, scale, dtype) = (&*self.math, op.scale, op.q_nope.dtype());
+        let math = &*self.math;
+        let scale = op.scale;
+        let dtype = op.q_nope.dtype();
         let [_, groups, heads, width] = std::array::from_fn(|axis| op.q_nope.dim(axis));
         let panels = Panels::new(groups * heads, math.lanes());
         let sizes = Sizes { panels, dtype, width, depth: width + op.rope_dim() };
@@ -86,7 +88,8 @@ impl Cpu {
                     true => Source::Packed { rows, width, rope_type: dtype },
                     false => Source::Plain(rows, has_rope.then_some(rope)),
                 };
-                let (q_rope, table) = (has_rope.then_some(q_rope), Table { pages, block_size: rows.dim(1) });
+                let q_rope = has_rope.then_some(q_rope);
+                let table = Table { pages, block_size: rows.dim(1) };
                 let attention = Attention { math, q_nope, q_rope, indices, source, table, scale, sizes };
                 attention.run(&mut crew, &mut self.wave, first, queries)
             })?;
@@ -105,7 +108,8 @@ impl Cpu {
 
 impl Attention<'_> {
     fn run(&self, crew: &mut Crew<'_>, wave: &mut Wave, first: usize, queries: &[Query]) -> Result<()> {
-        let (sizes, threads) = (self.sizes, crew.workers.len());
+        let sizes = self.sizes;
+        let threads = crew.workers.len();
         grow(&mut wave.results, queries.len() * sizes.result_bytes())?;
         for worker in crew.workers.iter_mut() {
             worker.reader.prepare(sizes.depth)?;
@@ -129,7 +133,8 @@ impl Attention<'_> {
         if locations.is_empty() {
             return self.finish_empty(result);
         }
-        let (panels, state) = (&mut panels[..sizes.query_floats()], &mut state[..sizes.state_floats()]);
+        let panels = &mut panels[..sizes.query_floats()];
+        let state = &mut state[..sizes.state_floats()];
         for (heads, panel) in sizes.panels.split(panels, sizes.depth) {
             self.load_panel(transit, token, heads, panel);
         }
@@ -149,7 +154,8 @@ impl Attention<'_> {
         first: usize,
         queries: &[Query],
     ) -> Result<()> {
-        let (sizes, state_floats) = (self.sizes, self.sizes.state_floats());
+        let sizes = self.sizes;
+        let state_floats = self.sizes.state_floats();
         let locations = grow(&mut wave.locations, queries.len())?;
         for ((query, token), locations) in queries.iter().zip(first..).zip(locations.iter_mut()) {
             self.locate(&mut crew.workers[0].transit, token, query, locations);

@@ -92,7 +92,8 @@ impl Block {
 
     pub fn fill<S: Simd>(&mut self, simd: S, source: &Source<'_>, locations: &[Location]) {
         self.count = locations.len();
-        let (mut rows, mut scales) = ([&[][..]; BLOCK], [1.0; BLOCK]);
+        let mut rows = [&[][..]; BLOCK];
+        let mut scales = [1.0; BLOCK];
         let (rows, [spare, other_spare]) = (&mut rows[..locations.len()], &mut self.spare);
         let mut block = Filling { simd, values: &mut self.values };
         match source {

@@ -95,7 +95,8 @@ impl<S: Simd, const R: usize> Tiled<S, R> {
         state: &mut [S::V],
         first: bool,
     ) {
-        let (block, upcoming) = (&*pass.block, &mut pass.upcoming);
+        let block = &*pass.block;
+        let upcoming = &mut pass.upcoming;
         let dots = cast_slice_mut::<_, S::V>(&mut pass.products.0[..BLOCK * MAX_PANEL]).as_chunks_mut().0;
         self.dot::<Exact, N>(dots, panel.as_chunks().0, block, block.count, upcoming);
         let weights = &mut dots[..block.count];
@@ -133,7 +134,8 @@ impl<S: Simd, const R: usize> Tiled<S, R> {
     fn exponentiate<const N: usize>(self, logits: &mut [[S::V; N]]) -> [[S::V; N]; 2] {
         let simd = self.0;
         // A finite start, so that logits of -inf get weight 0.
-        let (mut peak, mut total) = ([simd.splat(f32::MIN); N], [simd.splat(0.0); N]);
+        let mut peak = [simd.splat(f32::MIN); N];
+        let mut total = [simd.splat(0.0); N];
         for key in logits.iter() {
             for n in 0..N {
                 peak[n] = simd.max(peak[n], key[n]);

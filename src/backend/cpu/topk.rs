@@ -65,7 +65,8 @@ impl Best {
                 },
             );
             if count > 2 * k {
-                (floor, count) = (self.cut(count, k), k);
+                floor = self.cut(count, k);
+                count = k;
             }
         }
         if count > k {

@@ -44,7 +44,8 @@ pub(crate) fn keep_best(candidates: &mut Vec<Candidate>, k: usize) {
 }
 
 pub(super) fn list_visible(scratch: &mut Scratch, indices: View<'_>, counts: View<'_>) -> Result<()> {
-    let (tokens, topk) = (indices.dim(0), indices.dim(1));
+    let tokens = indices.dim(0);
+    let topk = indices.dim(1);
     Device::Host.output("indices", indices, DType::I32, &[tokens, topk])?;
     Device::Host.input("counts", counts, DType::I32, &[tokens])?;
     let row = grow(&mut scratch.ints, topk)?;
@@ -83,7 +84,8 @@ pub(super) fn remap(scratch: &mut Scratch, local: View<'_>, positions: View<'_>,
         local.copy_from(&positions);
         return Ok(());
     }
-    let (count, interleave) = (divisor(shard.count), divisor(shard.interleave));
+    let count = divisor(shard.count);
+    let interleave = divisor(shard.interleave);
     let row = grow(&mut scratch.ints, topk)?;
     for token in 0..tokens {
         positions.load_ints(&[token], row);
@@ -91,7 +93,8 @@ pub(super) fn remap(scratch: &mut Scratch, local: View<'_>, positions: View<'_>,
         // Without a branch, since the owner of a selected key cannot be predicted.
         for i in 0..topk {
             let x = row[i];
-            let (run, offset) = (x as u32 / interleave, x as u32 % interleave);
+            let run = x as u32 / interleave;
+            let offset = x as u32 % interleave;
             row[kept] = (run / count * interleave + offset) as i32;
             kept += usize::from((x >= 0) & ((run % count) as usize == shard.index));
         }
@@ -102,8 +105,11 @@ pub(super) fn remap(scratch: &mut Scratch, local: View<'_>, positions: View<'_>,
 }
 
 pub(super) fn candidates(scratch: &mut Scratch, op: &MergeCandidates<'_>) -> Result<()> {
-    let (shards, topk, interleave) = (op.candidates.dim(0), op.candidates.dim(2), divisor(op.interleave));
-    let (row, scores) = (grow(&mut scratch.ints, topk)?, grow(&mut scratch.floats, topk)?);
+    let shards = op.candidates.dim(0);
+    let topk = op.candidates.dim(2);
+    let interleave = divisor(op.interleave);
+    let row = grow(&mut scratch.ints, topk)?;
+    let scores = grow(&mut scratch.floats, topk)?;
     let joined = &mut scratch.candidates;
     grow(joined, shards * topk)?;
     for token in 0..op.candidates.dim(1) {
@@ -112,7 +118,8 @@ pub(super) fn candidates(scratch: &mut Scratch, op: &MergeCandidates<'_>) -> Res
             op.candidates.load_ints(&[shard, token], row);
             op.scores.load_row(&[shard, token], bytemuck::cast_slice_mut(scores));
             for (&y, &score) in row.iter().zip(&*scores).filter(|(y, _)| **y >= 0) {
-                let (run, offset) = (u128::from(y as u32 / interleave), u128::from(y as u32 % interleave));
+                let run = u128::from(y as u32 / interleave);
+                let offset = u128::from(y as u32 % interleave);
                 let x = (run * shards as u128 + shard as u128) * u128::from(interleave) + offset;
                 let fits = x <= i32::MAX as u128;
                 ensure!(fits, "candidates", "local position {y} of shard {shard} is past int32");
@@ -131,7 +138,8 @@ pub(super) fn partials(scratch: &mut Scratch, op: &MergePartials<'_>) -> Result<
     let [shards, tokens, heads, width] = std::array::from_fn(|axis| op.parts.dim(axis));
     let (part_lse, rows) = grow(&mut scratch.floats, shards + 2 * width)?.split_at_mut(shards);
     let (part, sum) = rows.split_at_mut(width);
-    let (lse_by_shard, lse) = (op.part_lse.swap_axes(0, 2), op.lse.map(|lse| lse.insert_axis(2)));
+    let lse_by_shard = op.part_lse.swap_axes(0, 2);
+    let lse = op.lse.map(|lse| lse.insert_axis(2));
     for (token, head) in (0..tokens).flat_map(|token| (0..heads).map(move |head| (token, head))) {
         lse_by_shard.load_row(&[head, token], bytemuck::cast_slice_mut(part_lse));
         // NaN counts as filled, so that a request with a NaN shows it as it would on one device.

@@ -39,7 +39,8 @@ pub(super) fn pack_rows(
     let parts = PackedRow::new(width, rope.dim(1), dtype);
     let row = grow(&mut scratch.packed, parts.scales.end)?;
     Device::Host.output("packed", packed, DType::I8, &[tokens, row.len()])?;
-    let (values, bytes) = (grow(&mut scratch.floats, width)?, &mut scratch.bytes);
+    let values = grow(&mut scratch.floats, width)?;
+    let bytes = &mut scratch.bytes;
     for token in 0..tokens {
         latent.load_floats(&[token], values, bytes);
         for (group, scale) in values.chunks_mut(QUANT_GROUP).zip(row[parts.scales.clone()].as_chunks_mut().0)
@@ -62,7 +63,8 @@ pub(super) fn quantize_keys(
     let (tokens, width, _) = check_source("source", source)?;
     Device::Host.output("keys", keys, DType::I8, &[tokens, width])?;
     Device::Host.output("scales", scales, DType::F16, &[tokens, 1])?;
-    let (values, bytes) = (grow(&mut scratch.floats, width)?, &mut scratch.bytes);
+    let values = grow(&mut scratch.floats, width)?;
+    let bytes = &mut scratch.bytes;
     for token in 0..tokens {
         source.load_floats(&[token], values, bytes);
         scales.store_floats(&[token], &[quantize_row(values)], bytes);

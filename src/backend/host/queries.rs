@@ -20,16 +20,21 @@ pub(super) fn resolve(
     causal: bool,
     pages: View<'_>,
 ) -> Result<()> {
-    let (page_count, block_size) = (pages.dim(0), pages.dim(1));
+    let page_count = pages.dim(0);
+    let block_size = pages.dim(1);
     queries.clear();
     for row in 0..rows.seq_lens.dim(0) {
-        let (start, end, len) = (queries.len(), rows.cum_query_lens.int(row), rows.seq_lens.int(row));
+        let start = queries.len();
+        let end = rows.cum_query_lens.int(row);
+        let len = rows.seq_lens.int(row);
         let ordered = usize::try_from(end).is_ok_and(|end| (start..=tokens).contains(&end));
         ensure!(ordered, "cum_query_lens", "entry {row} is {end}, outside {start}..={tokens}");
         ensure!(len >= 0, "seq_lens", "entry {row} is negative: {len}");
-        let (count, len) = (end as usize - start, len as usize);
+        let count = end as usize - start;
+        let len = len as usize;
         if count > 0 {
-            let (used, columns) = (len.div_ceil(block_size), rows.block_table.dim(1));
+            let used = len.div_ceil(block_size);
+            let columns = rows.block_table.dim(1);
             ensure!(
                 used <= columns,
                 "seq_lens",

@@ -131,11 +131,13 @@ impl Args {
 
     fn write(&self, config: &LayerConfig, report: &Report, out: &mut dyn Write) -> std::io::Result<()> {
         write_setup(config, &report.backend, out)?;
-        let (requests, held) = (plural(self.batch, "request"), output::bytes(report.cache_bytes as u64));
+        let requests = plural(self.batch, "request");
+        let held = output::bytes(report.cache_bytes as u64);
         writeln!(out, "caches    {requests} of {} tokens, {held} on each rank", self.context)?;
         for (kind, step) in [("prefill", &report.prefill), ("decode", &report.decode)] {
             let busiest = step.usage.busiest();
-            let (bytes, pairs) = (output::bytes(busiest.recv_bytes), output::count(busiest.scored_pairs));
+            let bytes = output::bytes(busiest.recv_bytes);
+            let pairs = output::count(busiest.scored_pairs);
             writeln!(
                 out,
                 "\n{kind} of {}: the busiest rank receives {bytes} and scores {pairs} pairs",
@@ -186,7 +188,8 @@ fn measure(
     len: usize,
     repeats: usize,
 ) -> Result<StepFigures> {
-    let (layers, cached) = (std::slice::from_ref(tokens), cluster.cached_tokens(requests[0])?);
+    let layers = std::slice::from_ref(tokens);
+    let cached = cluster.cached_tokens(requests[0])?;
     let chunk = |(index, &request): (usize, &RequestId)| Chunk {
         request,
         layers,
@@ -206,7 +209,8 @@ fn measure(
         })
     };
 
-    let (bar, before) = (progress("timing", repeats), cluster.usage());
+    let bar = progress("timing", repeats);
+    let before = cluster.usage();
     sample(cluster)?;
     let usage = Usage::since(&before, cluster);
     let mut samples = bar.wrap_iter(0..repeats).map(|_| sample(cluster)).collect::<Result<Vec<_>>>()?;

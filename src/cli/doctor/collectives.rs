@@ -71,7 +71,8 @@ fn exchange(
 
     let mut backend = npu.backend();
     let buffers = [backend.allocate(send_bytes)?, backend.allocate(expected.len())?];
-    let (send, recv) = (buffers[0].bytes(), buffers[1].bytes());
+    let send = buffers[0].bytes();
+    let recv = buffers[1].bytes();
     let collective =
         Collective { name: "a test pattern", axis: Axis::Dcp, size, index: rank, pattern, send, recv };
     let mut queue = || communicator.start(&collective).and_then(|()| communicator.wait(&collective));

@@ -19,7 +19,8 @@ pub(super) enum Match {
 impl Match {
     /// The largest error, or the first row that is wrong.
     pub fn compare(self, got: &Tensor, wanted: &Tensor) -> Result<f32, String> {
-        let (dtype, width) = (got.dtype(), got.shape()[got.shape().len() - 1]);
+        let dtype = got.dtype();
+        let width = got.shape()[got.shape().len() - 1];
         let rows = got.bytes().chunks(width * dtype.size()).zip(wanted.bytes().chunks(width * dtype.size()));
         let floats = |bytes: &[u8]| {
             let mut values = vec![0.0; width];

@@ -13,7 +13,8 @@ const TOKENS: usize = 53;
 const SHARDS: usize = 3;
 
 pub(super) fn checks() -> Vec<Check> {
-    let (plain, integer) = (&["built-in signatures"], &["built-in signatures", "integer arithmetic"]);
+    let plain = &["built-in signatures"];
+    let integer = &["built-in signatures", "integer arithmetic"];
     let operations: [(&str, &[&str], Setup); 5] = [
         ("list visible keys", plain, list_visible),
         ("remap", integer, remap),
@@ -91,7 +92,8 @@ fn merge_partials<'a>(operands: &mut Operands<'a>) -> Result<Trial<'a>> {
     let mut parts = operands.noise(SHARDS * rows * 512, 1.0);
     // Each subset of the shards is empty in some row, in both encodings.
     for (at, (lse, part)) in lse.iter_mut().zip(parts.chunks_mut(512)).enumerate() {
-        let (shard, row) = (at / rows, at % rows);
+        let shard = at / rows;
+        let row = at % rows;
         if row >> shard & 1 == 1 {
             *lse = if row >> SHARDS & 1 == 1 { -2e38 } else { f32::NEG_INFINITY };
             part.fill(f32::NAN);

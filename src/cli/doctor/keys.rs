@@ -97,9 +97,13 @@ struct Paged<'a> {
 
 fn paged<'a>(operands: &mut Operands<'a>, requests: Requests) -> Result<Paged<'a>> {
     let needed: Vec<_> = requests.iter().map(|(_, keys)| keys.div_ceil(BLOCK)).collect();
-    let (pages, columns) = (needed.iter().sum(), needed.iter().copied().max().unwrap_or(1));
-    let (mut free, mut tokens) = ((0..pages as i32).rev(), Vec::new());
-    let (mut table, mut ends, mut lens) = (Vec::new(), Vec::new(), Vec::new());
+    let pages = needed.iter().sum();
+    let columns = needed.iter().copied().max().unwrap_or(1);
+    let mut free = (0..pages as i32).rev();
+    let mut tokens = Vec::new();
+    let mut table = Vec::new();
+    let mut ends = Vec::new();
+    let mut lens = Vec::new();
     for (request, &(queries, keys)) in requests.iter().enumerate() {
         table.extend(free.by_ref().take(needed[request]));
         table.resize((request + 1) * columns, 0);
@@ -168,7 +172,8 @@ fn select<'a>(operands: &mut Operands<'a>, case: Case) -> Result<Trial<'a>> {
 }
 
 fn packed_cache<'a>(operands: &mut Operands<'a>, pages: usize, case: Case) -> Result<View<'a>> {
-    let (slots, rope_bytes) = (pages * BLOCK, case.rope_dim * case.dtype.size());
+    let slots = pages * BLOCK;
+    let rope_bytes = case.rope_dim * case.dtype.size();
     let cache = operands.random(I8, &[pages, BLOCK, 512 + rope_bytes + 16], 127.0)?;
     let scales: Vec<_> = operands.noise(slots * 4, 0.004).iter().map(|noise| 0.008 + noise).collect();
     operands.set_columns(cache, 512 + rope_bytes, &Tensor::from_slice(&[slots, 4], &scales)?);
@@ -192,7 +197,8 @@ fn attend<'a>(operands: &mut Operands<'a>, case: Case) -> Result<Trial<'a>> {
         (rope_dim > 0).then(|| operands.random(dtype, &[leading, &[rope_dim]].concat(), 1.0)).transpose()
     };
     let (groups, heads) = if case.sharded { (2, case.heads / 2) } else { (1, case.heads) };
-    let (q_rope, rope) = (rope(&[count, groups, heads])?, rope(&[pages, BLOCK])?);
+    let q_rope = rope(&[count, groups, heads])?;
+    let rope = rope(&[pages, BLOCK])?;
     let cache = match case.int8 {
         false => MainKeys::Plain { latent: operands.random(dtype, &[pages, BLOCK, 512], 1.0)?, rope },
         true => MainKeys::Packed(packed_cache(operands, pages, case)?),

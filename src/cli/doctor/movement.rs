@@ -103,7 +103,8 @@ fn unquantised<'a>(operands: &mut Operands<'a>, width: usize) -> Result<View<'a>
 }
 
 fn pack<'a>(operands: &mut Operands<'a>) -> Result<Trial<'a>> {
-    let (latent, rope) = (unquantised(operands, 512)?, operands.random(Bf16, &[ROWS, 64], 1.0)?);
+    let latent = unquantised(operands, 512)?;
+    let rope = operands.random(Bf16, &[ROWS, 64], 1.0)?;
     let packed = operands.blank(I8, &[ROWS, 656])?;
     let scales = packed.strided_at(640, F32, &[ROWS, 4], &[656 / 4, 1])?;
     let outputs = [(packed.narrow(1, 0..640)?, Match::Exact), (scales, F32_SCALE)];
@@ -112,7 +113,8 @@ fn pack<'a>(operands: &mut Operands<'a>) -> Result<Trial<'a>> {
 
 fn quantise<'a>(operands: &mut Operands<'a>) -> Result<Trial<'a>> {
     let source = unquantised(operands, 128)?;
-    let (keys, scales) = (operands.blank(I8, &[ROWS, 128])?, operands.blank(F16, &[ROWS, 1])?);
+    let keys = operands.blank(I8, &[ROWS, 128])?;
+    let scales = operands.blank(F16, &[ROWS, 1])?;
     let outputs = [(keys, Match::Exact), (scales, Match::Exact)];
     Trial::of(outputs, move |backend| backend.quantize_keys(keys, scales, source))
 }

@@ -45,7 +45,8 @@ pub(super) struct Report<'a> {
 impl<'a> Report<'a> {
     pub fn start(out: &'a mut dyn Write, cann: &Cann, checks: &[Check]) -> anyhow::Result<Self> {
         writeln!(out, "ascend-sfa {} on {ARCH} {OS}\n\nInstallation", env!("CARGO_PKG_VERSION"))?;
-        let (lines, mut table) = (cann.report(), Table::new("<"));
+        let lines = cann.report();
+        let mut table = Table::new("<");
         lines.iter().for_each(|(label, value)| table.row([label, value.as_str()]));
         table.write(out)?;
         let find = |wanted| lines.iter().find(|(label, _)| *label == wanted).map_or("?", |(_, value)| value);
@@ -104,7 +105,8 @@ impl<'a> Report<'a> {
 
         let [passed, not_run, failed] =
             tally(self.entries.iter().map(|entry| entry.eager.max(entry.in_graph)));
-        let (chip, runtime) = (&self.chip, &self.runtime);
+        let chip = &self.chip;
+        let runtime = &self.runtime;
         writeln!(
             self.out,
             "\n{passed} passed, {failed} failed, {not_run} not run, on {chip} through {runtime}"

@@ -87,7 +87,8 @@ impl<'a> Operands<'a> {
 
     /// Copies `rows` into the last axis of `target`, which is dense, from its byte `start` on.
     pub fn set_columns(&mut self, target: View<'a>, start: usize, rows: &Tensor) {
-        let (range, width) = (span(self.arena, target), rows.shape()[1] * rows.dtype().size());
+        let range = span(self.arena, target);
+        let width = rows.shape()[1] * rows.dtype().size();
         let row_bytes = range.len() / rows.shape()[0];
         for (to, from) in self.image[range].chunks_mut(row_bytes).zip(rows.bytes().chunks(width)) {
             to[start..start + width].copy_from_slice(from);
@@ -148,11 +149,11 @@ impl<'a> Staged<'a> {
         backend.download(all.bytes_mut(), self.memory)?;
         let mut outputs = Vec::new();
         for &(view, rule) in &self.trial.outputs {
-            let (start, dtype, shape) = (span(self.memory, view).start, view.dtype(), view.shape());
-            let (place, mut output) = (
-                all.view_mut().strided_at(start, dtype, shape, view.strides())?,
-                Tensor::zeros(dtype, shape)?,
-            );
+            let start = span(self.memory, view).start;
+            let dtype = view.dtype();
+            let shape = view.shape();
+            let place = all.view_mut().strided_at(start, dtype, shape, view.strides())?;
+            let mut output = Tensor::zeros(dtype, shape)?;
             output.view_mut().copy_from(&place);
             place.copy_from(&Tensor::zeros(dtype, shape)?.view());
             outputs.push((output, rule));
@@ -162,7 +163,8 @@ impl<'a> Staged<'a> {
 }
 
 pub(super) fn examine(npu: &Npu, setup: Setup) -> Result<Finding> {
-    let (mut device, mut reference) = (npu.backend(), backend::reference());
+    let mut device = npu.backend();
+    let mut reference = backend::reference();
     let arenas = [device.allocate(ARENA_BYTES)?, reference.allocate(ARENA_BYTES)?];
     let on_device = Staged::new(&arenas[0], setup)?;
     let got = on_device.observe(device.as_mut(), &on_device.trial.run)?;

@@ -94,7 +94,8 @@ impl Report {
     }
 
     pub fn write(&self, out: &mut dyn Write) -> std::io::Result<()> {
-        let (ours, theirs) = (&self.ours.usage, &self.upstream.usage);
+        let ours = &self.ours.usage;
+        let theirs = &self.upstream.usage;
         let mut table = Table::new(">");
         table.row(["rank", "received", "upstream", "collectives", "upstream", "scored pairs", "upstream"]);
         table.rank_rows((0..ours.ranks()).map(|rank| {
@@ -102,7 +103,8 @@ impl Report {
         }));
         table.write(out)?;
 
-        let (ours, theirs) = (ours.busiest(), theirs.busiest());
+        let ours = ours.busiest();
+        let theirs = theirs.busiest();
         let mut table = Table::new("<>><");
         table.row(["busiest rank", "ours", "upstream"]);
         for (what, show, ours, theirs) in [

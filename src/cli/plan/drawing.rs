@@ -61,7 +61,8 @@ impl Args {
 
     /// `items` with spaces between them, the first `limit` only.
     fn list(&self, items: impl ExactSizeIterator<Item = String>, limit: usize) -> String {
-        let (count, limit) = (items.len(), self.limit(limit));
+        let count = items.len();
+        let limit = self.limit(limit);
         let more = (count > limit).then(|| format!("and {} more", count - limit));
         items.take(limit).chain(more).collect::<Vec<_>>().join(" ")
     }
@@ -113,7 +114,9 @@ pub(super) fn draw(
 }
 
 fn draw_rows(args: &Args, step: &Step<'_>, planner: &Planner, out: &mut dyn Write) -> std::io::Result<()> {
-    let (tp, pcp, shown) = (step.topology.tp(), step.topology.pcp(), args.limit(16));
+    let tp = step.topology.tp();
+    let pcp = step.topology.pcp();
+    let shown = args.limit(16);
     let mut table = Table::new(">>>><");
     table.row(["PCP rank", "ranks", "tokens", "padding", "rows, as request:positions"]);
     for rank in (0..pcp).take(shown) {
@@ -122,7 +125,8 @@ fn draw_rows(args: &Args, step: &Step<'_>, planner: &Planner, out: &mut dyn Writ
         let rows = rows
             .iter()
             .map(|row| format!("{}:{}", row.request, span(row.start_pos..row.start_pos + row.len)));
-        let (ranks, padding) = (span(rank * tp..(rank + 1) * tp), planner.padded_tokens() - tokens);
+        let ranks = span(rank * tp..(rank + 1) * tp);
+        let padding = planner.padded_tokens() - tokens;
         table.row([rank.to_string(), ranks, tokens.to_string(), padding.to_string(), args.list(rows, 5)]);
     }
     table.write(out)?;
@@ -157,7 +161,8 @@ impl<'a> Picture<'a> {
 
     /// A lane for each rank that has some of the tokens, with a mark where it has them.
     fn draw_lanes(&self, out: &mut dyn Write) -> std::io::Result<()> {
-        let (topology, positions) = (self.step.topology, self.positions());
+        let topology = self.step.topology;
+        let positions = self.positions();
         if positions.len() == 1 || topology.pcp() * topology.dcp() == 1 {
             return Ok(());
         }

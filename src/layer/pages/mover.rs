@@ -90,7 +90,8 @@ impl<'a> Mover<'a> {
         let mut row = rows.start;
         while row < rows.end {
             let slot = self.pages.block_ids[row / block_rows] as usize * block_rows + row % block_rows;
-            let (page, offset) = (slot / page_rows, slot % page_rows);
+            let page = slot / page_rows;
+            let offset = slot % page_rows;
             let left = rows.end - row;
             let piece = if offset == 0 && left >= page_rows {
                 tensor.narrow(0, page..page + left / page_rows)?

@@ -26,8 +26,10 @@ impl View<'_> {
     pub(crate) fn copy_from(&self, source: &View<'_>) {
         assert!(self.device == Device::Host && source.device == Device::Host && self.writable);
         assert!(self.dtype() == source.dtype() && self.shape() == source.shape());
-        let (size, mut shape) = (self.dtype().size(), self.layout.shape);
-        let (to, from) = (self.layout.strides, source.layout.strides);
+        let size = self.dtype().size();
+        let mut shape = self.layout.shape;
+        let to = self.layout.strides;
+        let from = source.layout.strides;
         // Trailing axes that are dense on both sides move as one piece.
         let mut piece = 1;
         for axis in (0..MAX_AXES).rev() {
@@ -105,7 +107,8 @@ impl<'a> HostBytes<'a> {
     /// The last-axis row at `index`, if its elements are adjacent.
     #[inline]
     pub fn dense_row(&self, index: &[usize]) -> Option<&'a [u8]> {
-        let (start, len) = (self.layout.row_offset(index), self.layout.row_bytes());
+        let start = self.layout.row_offset(index);
+        let len = self.layout.row_bytes();
         if len == 0 {
             Some(&[])
         } else {

@@ -151,7 +151,8 @@ impl Client {
     }
 
     pub fn exists(&mut self, keys: &Keys) -> Result<Vec<c_int>> {
-        let (names, mut codes) = (names(keys), vec![-1; keys.len()]);
+        let names = names(keys);
+        let mut codes = vec![-1; keys.len()];
         // SAFETY: both arrays have an entry for each key.
         let code = unsafe { (self.api.exists)(self.handle, names.as_ptr(), names.len(), codes.as_mut_ptr()) };
         check("exists", code.into()).map(|_| codes)
@@ -159,8 +160,12 @@ impl Client {
 
     /// Puts the values that lie one after another in the staging memory.
     pub fn put(&mut self, keys: &Keys, sizes: &[usize]) -> Result<Vec<Result<()>>> {
-        let (names, buffers, mut codes) = (names(keys), self.buffers(keys, sizes), vec![-1; keys.len()]);
-        let (names, buffers, results) = (names.as_ptr(), buffers.as_ptr(), codes.as_mut_ptr());
+        let names = names(keys);
+        let buffers = self.buffers(keys, sizes);
+        let mut codes = vec![-1; keys.len()];
+        let names = names.as_ptr();
+        let buffers = buffers.as_ptr();
+        let results = codes.as_mut_ptr();
         // SAFETY: all arrays have an entry for each key, and the buffers are registered. The replication settings,
         // whose layout differs between releases, may be null.
         let code = unsafe {
@@ -172,8 +177,12 @@ impl Client {
 
     /// Gets values into the same places. Returns the size of each, or its error code.
     pub fn get(&mut self, keys: &Keys, sizes: &[usize]) -> Result<Vec<i64>> {
-        let (names, buffers, mut codes) = (names(keys), self.buffers(keys, sizes), vec![-1; keys.len()]);
-        let (names, buffers, results) = (names.as_ptr(), buffers.as_ptr(), codes.as_mut_ptr());
+        let names = names(keys);
+        let buffers = self.buffers(keys, sizes);
+        let mut codes = vec![-1; keys.len()];
+        let names = names.as_ptr();
+        let buffers = buffers.as_ptr();
+        let results = codes.as_mut_ptr();
         // SAFETY: all arrays have an entry for each key, and the buffers are registered, writable and disjoint.
         let code =
             unsafe { (self.api.get)(self.handle, names, buffers, sizes.as_ptr(), keys.len(), results) };

@@ -100,7 +100,8 @@ fn reach(options: &MooncakeOptions) -> Result<()> {
     // All at once, so that a member that is silent does not use up the time of those that answer.
     let (sender, outcomes) = channel();
     for endpoint in endpoints {
-        let (sender, endpoint) = (sender.clone(), endpoint.to_owned());
+        let sender = sender.clone();
+        let endpoint = endpoint.to_owned();
         spawn(move || {
             let outcome = TcpStream::connect(&endpoint).map_err(|error| format!("{endpoint}: {error}"));
             sender.send(outcome).ok();
@@ -194,8 +195,9 @@ impl Store for MooncakeStore {
         let sizes: Vec<_> = values.iter().map(|value| value.len()).collect();
         let mut results = Vec::with_capacity(keys.len());
         for batch in batches(&sizes, MAX_TRANSFER_KEYS, MAX_TRANSFER_BYTES) {
-            let (keys, sizes, mut turn) =
-                (keys.pick(batch.clone()), sizes[batch.clone()].to_vec(), self.turn());
+            let keys = keys.pick(batch.clone());
+            let sizes = sizes[batch.clone()].to_vec();
+            let mut turn = self.turn();
             let bytes = sizes.iter().sum();
             turn.call("registering memory", move |client| client.reserve(bytes))?;
             turn.staging(|staging| {

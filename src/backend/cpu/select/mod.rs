@@ -63,7 +63,9 @@ impl Cpu {
         q_scales: Option<View<'_>>,
         queries: &[Query],
     ) -> Result<()> {
-        let (math, keys, topk) = (&*self.math, op.cache.keys, op.indices.dim(1));
+        let math = &*self.math;
+        let keys = op.cache.keys;
+        let topk = op.indices.dim(1);
         let panels = Panels::new(op.q.dim(1), math.lanes());
         let sizes = Sizes { panels, depth: op.q.dim(2), topk, with_scores: op.scores.is_some() };
         let scaled = op.cache.scales.is_some();

@@ -38,7 +38,8 @@ impl Simd for Neon {
         fn mul_add(a: Pair, b: Pair, c: Pair) -> Pair { both!(vfmaq_f32(c, a, b)) }
         fn max(a: Pair, b: Pair) -> Pair { both!(vmaxq_f32(a, b)) }
         fn and(a: Pair, b: Pair) -> Pair {
-            let (a, b) = (both!(vreinterpretq_u32_f32(a)), both!(vreinterpretq_u32_f32(b)));
+            let a = both!(vreinterpretq_u32_f32(a));
+            let b = both!(vreinterpretq_u32_f32(b));
             bytemuck::cast(both!(vandq_u32(a, b)))
         }
         fn shift_to_exponent(a: Pair) -> Pair {
