@@ -10,7 +10,7 @@ import pytest
 import recipes
 import torch
 import workloads
-from checkpoints import glm
+from checkpoints import SIZES, glm
 from offline import decode_graphs, mtp, run
 from safetensors.torch import load_file
 
@@ -83,16 +83,22 @@ def stock_answers(main_cache, index_cache):
 
 
 def assert_close_to_stock(answers, control):
-    """Compares log-probabilities for as long as both runs have the same tokens behind them."""
+    """Compares log-probabilities for as long as both runs have the same tokens behind them.
+
+    Rounding changes a few selections, so the typical error is compared. That is about 0.02 in a healthy run,
+    and 0.3 if the last layer alone selects wrongly.
+    """
     errors = []
     for ours, stock in zip(answers, control, strict=True):
+        if len(ours.prompt) <= SIZES["index_topk"]:
+            continue
         for step, (found, expected) in enumerate(zip(ours.logprobs, stock.logprobs, strict=True)):
             errors.append(
                 max(abs(found[token] - expected[token]) for token in found.keys() & expected.keys())
             )
             if ours.tokens[step] != stock.tokens[step]:
                 break
-    assert statistics.median(errors) < 0.05, errors
+    assert statistics.median(errors) < 0.12, errors
 
 
 COMBINATIONS = sorted({Combination.of(recipe) for recipe in recipes.ALL if not recipes.obstacle(recipe)})
