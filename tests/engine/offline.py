@@ -36,10 +36,14 @@ def mtp(drafts=2):
     return {"speculative_config": {"method": "mtp", "num_speculative_tokens": drafts}}
 
 
-def decode_graphs(*sizes):
-    """Full graphs of these token counts. The model is not compiled, which would take long."""
+def decode_graphs(*sizes, warm_up=False):
+    """Full graphs of these token counts. To save time the model is not compiled, nor by default warmed up."""
     compilation = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": list(sizes)}
-    return {"enforce_eager": False, "compilation_config": compilation}
+    return {
+        "enforce_eager": False,
+        "compilation_config": compilation,
+        "kernel_config": {"enable_jit_warmup": warm_up},
+    }
 
 
 class Report(NamedTuple):

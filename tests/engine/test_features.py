@@ -43,7 +43,7 @@ def test_full_decode_graphs_under_pcp(sizes):
         for rank in engine.assert_our_core_ran():
             assert rank.count("replay") >= 6
 
-    run(work, glm(), sizes, **decode_graphs(2, 4))
+    run(work, glm(), sizes, **decode_graphs(2, 4, warm_up=True))
 
 
 def test_a_pcp_rank_without_tokens_stays_in_step():

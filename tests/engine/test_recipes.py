@@ -14,7 +14,6 @@ from checkpoints import SIZES, glm
 from offline import decode_graphs, mtp, run
 from safetensors.torch import load_file
 
-DRAFTS = 2
 SIZES_WITHOUT_DCP = (2, 1, 1)
 
 
@@ -45,9 +44,11 @@ class Combination(NamedTuple):
 
     def options(self):
         options = cache_options(self.main_cache, self.index_cache)
-        graph_tokens = 4 * (1 + DRAFTS * self.has_mtp)
+        # Under DCP each draft runs the stock merge, which is slow in Triton's interpreter.
+        drafts = 1 if self.has_dcp else 2
+        graph_tokens = 4 * (1 + drafts * self.has_mtp)
         if self.has_mtp:
-            options |= mtp(DRAFTS)
+            options |= mtp(drafts)
         if self.graphs != "NONE":
             options |= decode_graphs(graph_tokens)
         if self.graphs == "default":
@@ -85,8 +86,8 @@ def stock_answers(main_cache, index_cache):
 def assert_close_to_stock(answers, control):
     """Compares log-probabilities for as long as both runs have the same tokens behind them.
 
-    Rounding changes a few selections, so the typical error is compared. That is about 0.02 in a healthy run,
-    and 0.3 if the last layer alone selects wrongly.
+    Rounding changes a few selections. Healthy runs have shown a median error of 0.02 and a largest of 0.09.
+    In transformers, a wrong selection in the last layer alone gives 0.32 and 0.44.
     """
     errors = []
     for ours, stock in zip(answers, control, strict=True):
@@ -99,6 +100,7 @@ def assert_close_to_stock(answers, control):
             if ours.tokens[step] != stock.tokens[step]:
                 break
     assert statistics.median(errors) < 0.12, errors
+    assert max(errors) < 0.3, errors
 
 
 COMBINATIONS = sorted({Combination.of(recipe) for recipe in recipes.ALL if not recipes.obstacle(recipe)})

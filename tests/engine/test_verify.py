@@ -39,7 +39,9 @@ def test_warm_ups_and_graphs_use_up_no_step_and_16_bits_are_no_mismatch():
             assert (rank.stats["stock_select"], rank.stats["stock_attend"]) == (1, 2)
 
     options = {"dtype": "bfloat16", "hf_overrides": {"use_index_cache": True, "index_topk_pattern": "FS"}}
-    outcome = run(work, deepseek(), (2, 1, 2), {"ASCEND_SFA_VERIFY": "9"}, **options, **decode_graphs(4))
+    outcome = run(
+        work, deepseek(), (2, 1, 2), {"ASCEND_SFA_VERIFY": "9"}, **options, **decode_graphs(4, warm_up=True)
+    )
     assert len(LINE.findall(outcome.log)) == 1
 
 
