@@ -43,6 +43,8 @@ fn links_lead_to_files_and_headings() {
             assert!(path.exists(), "{page:?} links to {target}");
             if !anchor.is_empty() {
                 let linked = std::fs::read_to_string(path).unwrap().to_lowercase().replace(' ', "-");
+                // An anchor leaves a heading's apostrophes out.
+                let linked = linked.replace('\'', "");
                 assert!(
                     linked.lines().any(|line| line.ends_with(&format!("#-{anchor}"))),
                     "{page:?} links to {target}"

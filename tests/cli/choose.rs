@@ -52,7 +52,8 @@ fn weights_and_workspace_come_out_of_a_devices_memory() {
     let wide = row(&answer, [8, 1, 1, 1]);
     assert_eq!(wide["weight_bytes"], 42_500_000_000_u64);
     assert_eq!(wide["workspace_bound"], 256 << 20);
-    let left = 15_500_000_000_u64 - (256 << 20);
+    // The last 64 bytes of the bound are left to a communicator that aligns the memory.
+    let left = 15_500_000_000_u64 - ((256 << 20) - 64);
     assert_eq!(wide["cache_bytes"], left);
     assert_eq!(wide["kv_tokens"], left / (128 * 61 * (1152 + 256)) * 128);
     // Without TP each device has all 20 GB, and an eighth of the other 320.
