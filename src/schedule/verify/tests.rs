@@ -95,7 +95,7 @@ fn shortening_a_lifetime_fails_wherever_the_memory_is_then_reused() {
 #[test]
 fn a_share_that_one_side_miscounts_fails() {
     let (mut programs, topology) = programs();
-    let share = programs[2].shares.iter_mut().find(|share| !share.is_empty()).unwrap();
+    let share = programs[2].shares.iter_mut().find(|share| share.start < share.end).unwrap();
     share.end -= 4;
     assert!(verify(&programs, &topology).unwrap_err().to_string().contains("disagree"));
 }
