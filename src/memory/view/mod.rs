@@ -168,6 +168,7 @@ impl<'a> View<'a> {
     }
 
     /// A strided tensor `offset` bytes into this dense view.
+    #[cfg(feature = "cli")]
     pub(crate) fn strided_at(
         self,
         offset: usize,
