@@ -1,4 +1,4 @@
-"""Times one rank's metadata for a step, beside vllm-ascend's code on one CPU thread. See docs/runner.md."""
+"""Times one rank's metadata for a step, beside vllm-ascend's code on one CPU thread. See docs/performance.md."""
 
 import contextlib
 import json

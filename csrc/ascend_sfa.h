@@ -271,11 +271,11 @@ typedef struct SfaTensors {
     struct SfaTensor k_rope;
     // [T,Hi,Di]. The three indexer tensors are absent in a layer that reuses an earlier one's top-k.
     struct SfaTensor index_q;
-    // [T,Di]
+    // [T,Di], or for pooled keys [T,2*Di]: each token's key, then its gate.
     struct SfaTensor index_k;
     // [T,Hi]
     struct SfaTensor index_weights;
-    // int32 [T,K]: an output with an indexer. Without, it holds the selection to attend to.
+    // int32 [T,K+P-1]: an output with an indexer. Without, it holds the selection to attend to.
     struct SfaTensor topk;
     // [T,H,Dc]: the output.
     struct SfaTensor out;
@@ -290,6 +290,8 @@ typedef struct SfaCache {
     struct SfaTensor main[2];
     // The indexer's keys, and with int8 their scales. A layer without an indexer needs neither.
     struct SfaTensor index[2];
+    // With pooled index keys, in a layer that has an indexer and writes its caches: the tokens of unfinished pools.
+    struct SfaTensor index_tail;
 } SfaCache;
 
 // The sizes of one attention layer, before any split. There are no defaults.
@@ -357,6 +359,8 @@ typedef struct SfaLayerConfig {
     uint32_t batch_invariant;
     // If not 0, the ranks do not compare their batches in each step.
     uint64_t skip_step_checks;
+    // P, the consecutive tokens that share one indexer key. By default 1.
+    size_t index_pool;
 } SfaLayerConfig;
 
 // A layer's work so far.
@@ -726,7 +730,11 @@ const char *sfa_model_warnings(const struct SfaModel *model);
 
 void sfa_model_destroy(struct SfaModel *model);
 
+// Refuses a model with pooled index keys, which its shape alone does not describe.
 SfaStatus sfa_model_shape(const struct SfaModel *model, struct SfaShape *out);
+
+// The shape of any model, and the `index_pool` for its `SfaLayerConfig`.
+SfaStatus sfa_model_shape_and_pool(const struct SfaModel *model, struct SfaShape *out, size_t *index_pool);
 
 // Lists, for each sparse attention layer, whether it has an indexer. The others reuse the latest top-k.
 SfaStatus sfa_model_indexer_layers(const struct SfaModel *model, bool *out, size_t capacity, size_t *count);

@@ -129,6 +129,7 @@ typedef aclnnStatus aclnnDynamicQuantGetWorkspaceSize_fn(SFA_IN x, SFA_IN smooth
 /* What stands in for our own kernels. Masks are bool, and Sort's indices int64. */
 typedef aclnnStatus aclnnAddGetWorkspaceSize_fn(SFA_IN self, SFA_IN other, const aclScalar *alpha, aclTensor *out,
                                                 SFA_PLAN);
+typedef aclnnStatus aclnnMulGetWorkspaceSize_fn(SFA_IN self, SFA_IN other, aclTensor *out, SFA_PLAN);
 typedef aclnnStatus aclnnMulsGetWorkspaceSize_fn(SFA_IN self, const aclScalar *other, aclTensor *out, SFA_PLAN);
 typedef aclnnStatus aclnnFloorDividesGetWorkspaceSize_fn(SFA_IN self, const aclScalar *other, aclTensor *out,
                                                          SFA_PLAN);
@@ -137,6 +138,7 @@ typedef aclnnStatus aclnnNeScalarGetWorkspaceSize_fn(SFA_IN self, const aclScala
 typedef aclnnStatus aclnnInplaceMaskedFillScalarGetWorkspaceSize_fn(aclTensor *selfRef, SFA_IN mask,
                                                                     const aclScalar *value, SFA_PLAN);
 typedef aclnnStatus aclnnLogGetWorkspaceSize_fn(SFA_IN self, aclTensor *out, SFA_PLAN);
+typedef aclnnStatus aclnnSoftmaxGetWorkspaceSize_fn(SFA_IN self, int64_t dim, aclTensor *out, SFA_PLAN);
 typedef aclnnStatus aclnnNanToNumGetWorkspaceSize_fn(SFA_IN self, float nan, float posinf, float neginf,
                                                      aclTensor *out, SFA_PLAN);
 typedef aclnnStatus aclnnSortGetWorkspaceSize_fn(SFA_IN self, bool stable, int64_t dim, bool descending,

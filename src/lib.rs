@@ -3,7 +3,7 @@
 //! Sparse flash attention is the attention of DeepSeek-V3.2 and GLM-5: an *indexer* picks the K best earlier tokens
 //! for each query, and the query then attends to those alone. This crate runs one such layer over many devices, split
 //! by heads (TP), by a prefill's tokens (PCP) and by the pages of the KV cache (DCP). However the work is split, the
-//! result is that of a single device.
+//! result is that of a single device, up to rounding and to ties in the top-k.
 //!
 //! | To | Start with |
 //! |---|---|

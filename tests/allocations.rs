@@ -48,10 +48,14 @@ static ALLOCATOR: Counting = Counting;
 fn planning_and_loading_a_step_allocate_nothing() {
     let _alone = ALONE.lock();
     let mut rng = Rng::with_seed(3);
-    for _ in 0..60 {
+    for _ in 0..90 {
         let topology = random_topology(&mut rng, 12, &[2, 4]);
+        let pool = pick(&mut rng, &[1, 1, 3]);
+        let topology =
+            topology.with_blocks(pool * topology.block_size(), pool * topology.interleave()).unwrap();
         let mut config = small_config((topology.tp(), topology.pcp(), topology.dcp()), 4);
         (config.topology, config.limits.max_model_len) = (topology, 128);
+        config.index_pool = pool;
         config.routing = Routing::new(pick(&mut rng, &[Routes::LeastBytes, Routes::Gather]), QuerySplit::On);
         let (trace, rank) =
             (Trace::random(config, &[true], 60, true, &mut rng), rng.usize(..topology.stage_size()));

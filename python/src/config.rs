@@ -9,15 +9,19 @@ use crate::error::guarded;
 use crate::pickle::{Constructor, Recipe};
 use crate::topology::Topology;
 
-/// The sizes of one attention layer, before any split.
+/// The sizes of one attention layer, before any split. `index_pool` consecutive tokens share one indexer key.
 #[pyclass(module = "ascend_sfa", frozen, eq)]
 #[derive(PartialEq)]
-pub(crate) struct AttentionShape(pub plan::AttentionShape);
+pub(crate) struct AttentionShape {
+    pub sizes: plan::AttentionShape,
+    pub index_pool: usize,
+}
 
 #[pymethods]
 impl AttentionShape {
     #[new]
-    #[pyo3(signature = (*, heads, latent_dim, rope_dim, index_heads, index_dim, topk, scale))]
+    #[pyo3(signature = (*, heads, latent_dim, rope_dim, index_heads, index_dim, topk, scale, index_pool=1))]
+    #[allow(clippy::too_many_arguments)]
     fn new(
         heads: i64,
         latent_dim: i64,
@@ -26,8 +30,9 @@ impl AttentionShape {
         index_dim: i64,
         topk: i64,
         scale: f32,
+        index_pool: i64,
     ) -> PyResult<Self> {
-        Ok(Self(plan::AttentionShape {
+        let sizes = plan::AttentionShape {
             heads: size("heads", heads)?,
             latent_dim: size("latent_dim", latent_dim)?,
             rope_dim: size("rope_dim", rope_dim)?,
@@ -35,58 +40,76 @@ impl AttentionShape {
             index_dim: size("index_dim", index_dim)?,
             topk: size("topk", topk)?,
             scale,
-        }))
+        };
+        Ok(Self { sizes, index_pool: size("index_pool", index_pool)? })
     }
 
     #[getter]
     fn heads(&self) -> usize {
-        self.0.heads
+        self.sizes.heads
     }
 
     #[getter]
     fn latent_dim(&self) -> usize {
-        self.0.latent_dim
+        self.sizes.latent_dim
     }
 
     #[getter]
     fn rope_dim(&self) -> usize {
-        self.0.rope_dim
+        self.sizes.rope_dim
     }
 
     #[getter]
     fn index_heads(&self) -> usize {
-        self.0.index_heads
+        self.sizes.index_heads
     }
 
     #[getter]
     fn index_dim(&self) -> usize {
-        self.0.index_dim
+        self.sizes.index_dim
     }
 
     #[getter]
     fn topk(&self) -> usize {
-        self.0.topk
+        self.sizes.topk
     }
 
     #[getter]
     fn scale(&self) -> f32 {
-        self.0.scale
+        self.sizes.scale
+    }
+
+    #[getter]
+    fn index_pool(&self) -> usize {
+        self.index_pool
+    }
+
+    /// The width of a layer's top-k: `topk + index_pool - 1`.
+    #[getter]
+    fn topk_columns(&self) -> usize {
+        self.sizes.topk + self.index_pool.saturating_sub(1)
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> Recipe<'py> {
         Constructor::of::<Self>(py)
-            .with("heads", self.0.heads)?
-            .with("latent_dim", self.0.latent_dim)?
-            .with("rope_dim", self.0.rope_dim)?
-            .with("index_heads", self.0.index_heads)?
-            .with("index_dim", self.0.index_dim)?
-            .with("topk", self.0.topk)?
-            .with("scale", self.0.scale)?
+            .with("heads", self.sizes.heads)?
+            .with("latent_dim", self.sizes.latent_dim)?
+            .with("rope_dim", self.sizes.rope_dim)?
+            .with("index_heads", self.sizes.index_heads)?
+            .with("index_dim", self.sizes.index_dim)?
+            .with("topk", self.sizes.topk)?
+            .with("scale", self.sizes.scale)?
+            .with("index_pool", self.index_pool)?
             .recipe()
     }
 
     fn __repr__(&self) -> String {
-        format!("{:?}", self.0)
+        let sizes = format!("{:?}", self.sizes);
+        if self.index_pool == 1 {
+            sizes
+        } else {
+            sizes.replace(" }", &format!(", index_pool: {} }}", self.index_pool))
+        }
     }
 }
 
@@ -205,7 +228,8 @@ impl LayerConfig {
     ) -> PyResult<Self> {
         let routing = Routing::new(variant("routes", routes)?, variant("query_split", query_split)?);
         let mut config =
-            plan::LayerConfig::new(topology.0, shape.0, convert::dtype("dtype", dtype)?, limits.0);
+            plan::LayerConfig::new(topology.0, shape.sizes, convert::dtype("dtype", dtype)?, limits.0);
+        config.index_pool = shape.index_pool;
         config.kv_cache = variant("kv_cache", kv_cache)?;
         config.index_cache = variant("index_cache", index_cache)?;
         config.routing = routing.with_figures(link_gb_per_s, collective_latency_us, indexer_tflops);
@@ -225,7 +249,7 @@ impl LayerConfig {
 
     #[getter]
     fn shape(&self) -> AttentionShape {
-        AttentionShape(self.0.shape)
+        AttentionShape { sizes: self.0.shape, index_pool: self.0.index_pool }
     }
 
     #[getter]

@@ -41,6 +41,8 @@ fn _run_command(py: Python<'_>, args: Vec<OsString>) -> u8 {
 
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    // Without it, the first call that takes a list would panic.
+    module.py().import("numpy")?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<config::AttentionShape>()?;
     module.add_class::<config::LayerConfig>()?;

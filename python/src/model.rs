@@ -83,7 +83,7 @@ impl Model {
 
     #[getter]
     fn shape(&self) -> AttentionShape {
-        AttentionShape(self.0.shape)
+        AttentionShape { sizes: self.0.shape, index_pool: self.0.index_pool }
     }
 
     /// For each sparse attention layer, whether it has an indexer. One without reuses the last top-k.

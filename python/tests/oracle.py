@@ -21,8 +21,12 @@ def fixture(name, dtype=torch.float32):
     with safe_open(DATA / "attention" / f"{name}.safetensors", "pt") as file:
         tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         scale = float(file.metadata()["scale"])
+        pool = int(file.metadata().get("index_pool", 1))
+    if pool > 1:
+        tensors["index_k"] = torch.cat([tensors["index_k"], tensors.pop("index_gate")], -1)
+        tensors |= {"q_rope": tensors["q_nope"][..., :0], "k_rope": tensors["kv_latent"][..., :0]}
     inputs = {key: value.to(dtype) for key, value in tensors.items() if key not in ("out", "topk")}
-    return SimpleNamespace(**inputs, out=tensors["out"], topk=tensors["topk"], scale=scale)
+    return SimpleNamespace(**inputs, out=tensors["out"], topk=tensors["topk"], scale=scale, pool=pool)
 
 
 def random_request(tokens, seed, *, heads=4, latent=128, rope=16, topk=8, dtype=torch.float32):
@@ -44,6 +48,7 @@ def random_request(tokens, seed, *, heads=4, latent=128, rope=16, topk=8, dtype=
         index_k=whole(32),
         index_weights=whole(4),
         scale=0.1,
+        pool=1,
     )
     request.topk = select(request, topk)
     request.out, _ = attend(request, request.topk)

@@ -21,8 +21,9 @@ def config_for(request, topology, **options):
         rope_dim=request.k_rope.shape[1],
         index_heads=index_heads,
         index_dim=index_dim,
-        topk=request.topk.shape[1],
+        topk=request.topk.shape[1] + 1 - request.pool,
         scale=request.scale,
+        index_pool=request.pool,
     )
     return LayerConfig(topology, shape, request.q_nope.dtype, LIMITS, **options)
 

@@ -20,6 +20,8 @@ SHARDED = Topology(2, 2, 4, block_size=16, interleave=4, indexer_shards=2)
         ("dsv32_small", torch.float32, FOUR, {"routes": "gather", "query_split": "off"}),
         ("dsv32_small", torch.bfloat16, Topology(1, 2, 1), {}),
         ("glm_long", torch.float32, SHARDED, {"routes": "least-bytes", "query_split": "on"}),
+        ("glm_pooled", torch.bfloat16, FOUR, {}),
+        ("glm_pooled", torch.bfloat16, SHARDED, {"routes": "least-bytes", "query_split": "on"}),
     ],
 )
 def test_every_rank_matches_transformers(name, dtype, topology, options):

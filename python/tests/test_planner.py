@@ -12,6 +12,7 @@ from ascend_sfa import (
     Batch,
     GraphShape,
     InvalidArgumentError,
+    LayerConfig,
     Limits,
     Model,
     Planner,
@@ -210,8 +211,11 @@ def test_a_model_comes_from_a_name_a_file_or_a_folder(tmp_path):
         16,
         [True, False],
     )
+    pooled = Model.from_json(json.dumps(config | {"index_kpool": 4})).shape
+    assert (shape.index_pool, pooled.index_pool, pooled.topk, pooled.topk_columns) == (1, 4, 16, 19)
+    assert LayerConfig(Topology(), pooled, "bfloat16", Limits(1, 1, 1)).shape == pooled != shape
     with pytest.raises(UnsupportedError, match="index_kpool"):
-        Model.from_json(json.dumps(config | {"index_kpool": 4}))
+        Model.from_json(json.dumps(config | {"index_kpool": 4, "index_kpool_always_select_tail": False}))
 
 
 def test_metadata_cannot_be_written():

@@ -13,8 +13,8 @@ mod reference;
 pub(crate) mod sealed;
 
 pub use cpu::{CpuOptions, SimdLevel, cpu};
-pub(crate) use ops::Coverage;
 pub use ops::{Attend, IndexKeys, MainKeys, MergeCandidates, MergePartials, Rows, Select, Visible};
+pub(crate) use ops::{Coverage, ExpandPools, check_pool_keys};
 pub use reference::reference;
 
 use crate::config::LayerConfig;

@@ -84,6 +84,30 @@ pub struct MergeCandidates<'a> {
     pub indices: View<'a>,
 }
 
+/// Turns each query's selected pools into its row of positions.
+///
+/// ```text
+/// | the P positions of pools[t,0] | ... of pools[t,N-1] | P - 1 from tail_starts[t] |, then -1 from lengths[t] on
+/// ```
+///
+/// A query that sees fewer than N pools selects them all. The -1 in column `n` then stands for pool `n`, which puts
+/// the unfinished pool straight after the others.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpandPools<'a> {
+    /// int32 `[T,N]`, valid ones first, then -1.
+    pub pools: View<'a>,
+    /// P.
+    pub size: usize,
+    /// int32 `[T]`.
+    pub tail_starts: View<'a>,
+    /// int32 `[T]`.
+    pub lengths: View<'a>,
+    /// Whether every query is known to see N pools or more.
+    pub all_full: bool,
+    /// Output, int32 `[T,(N+1)*P-1]`.
+    pub indices: View<'a>,
+}
+
 /// A paged main cache.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -225,6 +249,23 @@ impl MergeCandidates<'_> {
         device.input("scores", self.scores, DType::F32, &shape)?;
         device.output("indices", self.indices, DType::I32, &[tokens, topk])
     }
+}
+
+impl ExpandPools<'_> {
+    pub(crate) fn check(&self, device: Device) -> Result<()> {
+        let shape @ [tokens, selected] = axes("pools", self.pools)?;
+        device.input("pools", self.pools, DType::I32, &shape)?;
+        device.input("tail_starts", self.tail_starts, DType::I32, &[tokens])?;
+        device.input("lengths", self.lengths, DType::I32, &[tokens])?;
+        device.output("indices", self.indices, DType::I32, &[tokens, (selected + 1) * self.size - 1])
+    }
+}
+
+pub(crate) fn check_pool_keys(keys: View<'_>, tokens: View<'_>, device: Device) -> Result<()> {
+    let shape @ [pools, width] = axes("pooled keys", keys)?;
+    let dtype = float_type("pooled keys", keys)?;
+    device.input("tokens of pools", tokens, dtype, &[pools, tokens.dim(1), 2 * width])?;
+    device.output("pooled keys", keys, dtype, &shape)
 }
 
 impl Attend<'_> {

@@ -1,6 +1,6 @@
 //! The operations that only this crate calls. They also keep [`Backend`](super::Backend) free to gain more.
 
-use super::Select;
+use super::{ExpandPools, Select};
 use crate::cann::StepRecord;
 use crate::config::LayerConfig;
 use crate::error::Result;
@@ -38,6 +38,12 @@ pub trait Sealed {
     /// The indexer for queries that the host has quantised: `op.q` is int8, and so is the cache.
     /// Head `h` of query `t` stands for its values times f16 `q_scales[t,h]`.
     fn select_quantized(&mut self, op: &Select<'_>, q_scales: View<'_>) -> Result<()>;
+
+    /// `keys[n,c] = sum over s of softmax_s(gate[n,s,c]) * key[n,s,c]`, where `tokens [N,P,2*Di]` has each token's
+    /// key and then its gate.
+    fn pool_keys(&mut self, keys: View<'_>, tokens: View<'_>) -> Result<()>;
+
+    fn expand_pools(&mut self, op: &ExpandPools<'_>) -> Result<()>;
 
     /// `gated[t] = lengths[t]` where `first[t,0]` is not negative, else 0. All are int32, and `first [T,1]` is a
     /// column of an index tensor.

@@ -569,6 +569,15 @@ pub type aclnnAddGetWorkspaceSize_fn = ::std::option::Option<
         executor: *mut *mut aclOpExecutor,
     ) -> aclnnStatus,
 >;
+pub type aclnnMulGetWorkspaceSize_fn = ::std::option::Option<
+    unsafe extern "C" fn(
+        self_: *const aclTensor,
+        other: *const aclTensor,
+        out: *mut aclTensor,
+        workspaceSize: *mut u64,
+        executor: *mut *mut aclOpExecutor,
+    ) -> aclnnStatus,
+>;
 pub type aclnnMulsGetWorkspaceSize_fn = ::std::option::Option<
     unsafe extern "C" fn(
         self_: *const aclTensor,
@@ -617,6 +626,15 @@ pub type aclnnInplaceMaskedFillScalarGetWorkspaceSize_fn = ::std::option::Option
 pub type aclnnLogGetWorkspaceSize_fn = ::std::option::Option<
     unsafe extern "C" fn(
         self_: *const aclTensor,
+        out: *mut aclTensor,
+        workspaceSize: *mut u64,
+        executor: *mut *mut aclOpExecutor,
+    ) -> aclnnStatus,
+>;
+pub type aclnnSoftmaxGetWorkspaceSize_fn = ::std::option::Option<
+    unsafe extern "C" fn(
+        self_: *const aclTensor,
+        dim: i64,
         out: *mut aclTensor,
         workspaceSize: *mut u64,
         executor: *mut *mut aclOpExecutor,

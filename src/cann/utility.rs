@@ -49,11 +49,13 @@ operators! {
     quantize: "aclnnDynamicQuant" as aclnnDynamicQuantGetWorkspaceSize_fn,
     add: "aclnnAdd" as aclnnAddGetWorkspaceSize_fn,
     multiply: "aclnnMuls" as aclnnMulsGetWorkspaceSize_fn,
+    multiply_tensors: "aclnnMul" as aclnnMulGetWorkspaceSize_fn,
     floor_divide: "aclnnFloorDivides" as aclnnFloorDividesGetWorkspaceSize_fn,
     at_most: "aclnnLeScalar" as aclnnLeScalarGetWorkspaceSize_fn,
     differs: "aclnnNeScalar" as aclnnNeScalarGetWorkspaceSize_fn,
     masked_fill: "aclnnInplaceMaskedFillScalar" as aclnnInplaceMaskedFillScalarGetWorkspaceSize_fn,
     log: "aclnnLog" as aclnnLogGetWorkspaceSize_fn,
+    softmax: "aclnnSoftmax" as aclnnSoftmaxGetWorkspaceSize_fn,
     nan_to_num: "aclnnNanToNum" as aclnnNanToNumGetWorkspaceSize_fn,
     sort: "aclnnSort" as aclnnSortGetWorkspaceSize_fn,
     gather: "aclnnGather" as aclnnGatherGetWorkspaceSize_fn,
@@ -168,6 +170,10 @@ impl<'a> Job<'a> {
         launch!(self, &self.utility().multiply, x, Scalar::Int(factor), out)
     }
 
+    pub fn multiply_tensors(&mut self, out: Tensor, a: Tensor, b: Tensor) -> Result<()> {
+        launch!(self, &self.utility().multiply_tensors, a, b, out)
+    }
+
     /// The exact quotient of int32, rounded down, or if it is negative possibly towards 0.
     ///
     /// An int64 divisor makes the operator work in int64, on the AI cores. With an int32 one it would use f32.
@@ -189,6 +195,10 @@ impl<'a> Job<'a> {
 
     pub fn log(&mut self, out: Tensor, x: Tensor) -> Result<()> {
         launch!(self, &self.utility().log, x, out)
+    }
+
+    pub fn softmax(&mut self, out: Tensor, x: Tensor, axis: usize) -> Result<()> {
+        launch!(self, &self.utility().softmax, x, axis as i64, out)
     }
 
     /// Replaces NaN, +inf and -inf, in that order.

@@ -40,11 +40,11 @@ pub struct SfaTensors {
     pub k_rope: SfaTensor,
     /// [T,Hi,Di]. The three indexer tensors are absent in a layer that reuses an earlier one's top-k.
     pub index_q: SfaTensor,
-    /// [T,Di]
+    /// [T,Di], or for pooled keys [T,2*Di]: each token's key, then its gate.
     pub index_k: SfaTensor,
     /// [T,Hi]
     pub index_weights: SfaTensor,
-    /// int32 [T,K]: an output with an indexer. Without, it holds the selection to attend to.
+    /// int32 [T,K+P-1]: an output with an indexer. Without, it holds the selection to attend to.
     pub topk: SfaTensor,
     /// [T,H,Dc]: the output.
     pub out: SfaTensor,

@@ -72,6 +72,8 @@ pub struct SfaLayerConfig {
     pub batch_invariant: u32,
     /// If not 0, the ranks do not compare their batches in each step.
     pub skip_step_checks: u64,
+    /// P, the consecutive tokens that share one indexer key. By default 1.
+    pub index_pool: usize,
 }
 
 /// A layer's work so far.
@@ -131,6 +133,7 @@ impl SfaLayerConfig {
                 given(self.collective_latency_us),
                 given(self.indexer_tflops),
             ),
+            index_pool: given(self.index_pool).unwrap_or(1),
             workspace_bytes: given(self.workspace_bytes),
             token_split,
             batch_invariant: self.batch_invariant != 0,

@@ -56,12 +56,14 @@ pub struct SfaCache {
     pub main: [SfaTensor; 2],
     /// The indexer's keys, and with int8 their scales. A layer without an indexer needs neither.
     pub index: [SfaTensor; 2],
+    /// With pooled index keys, in a layer that has an indexer and writes its caches: the tokens of unfinished pools.
+    pub index_tail: SfaTensor,
 }
 
 growing!(SfaCache);
 
 /// The views of an [`SfaCache`]: the main tensors and the indexer's, each with how many are present.
-pub(super) struct Planes<'a>([([View<'a>; 2], usize); 2]);
+pub(super) struct Planes<'a>([([View<'a>; 3], usize); 2]);
 
 impl Planes<'_> {
     /// # Safety
@@ -69,13 +71,18 @@ impl Planes<'_> {
     pub(super) unsafe fn read(cache: *const SfaCache, device: Device) -> Result<Self> {
         // SAFETY: promised by the caller.
         let cache = unsafe { SfaCache::read("cache", cache) }?;
-        let planes = |name, [first, second]: [SfaTensor; 2]| {
+        let planes = |name, [first, second]: [SfaTensor; 2], last: SfaTensor| {
             // SAFETY: promised by the caller.
-            let views = unsafe { [first.view(name, device)?, second.view(name, device)?] };
+            let mut views =
+                unsafe { [first.view(name, device)?, second.view(name, device)?, last.view(name, device)?] };
             ensure!(views[0].is_some() || views[1].is_none(), name, "has a second tensor but no first");
+            if views[1].is_none() {
+                views.swap(1, 2);
+            }
             Ok((views.map(|view| view.unwrap_or(View::of_bytes(&[]))), views.iter().flatten().count()))
         };
-        Ok(Self([planes("cache.main", cache.main)?, planes("cache.index", cache.index)?]))
+        let main = planes("cache.main", cache.main, SfaTensor::ABSENT)?;
+        Ok(Self([main, planes("cache.index", cache.index, cache.index_tail)?]))
     }
 
     pub(super) fn cache(&self) -> Cache<'_> {
@@ -118,19 +125,18 @@ pub unsafe extern "C" fn sfa_layer_cache_layout(
 ) -> SfaStatus {
     guard(|| {
         let config = required("layer", layer)?.0.config();
-        let describe = |planes: Vec<(Plane, [usize; 3])>| {
-            std::array::from_fn(|place| {
-                let Some(&(plane, [pages, rows, width])) = planes.get(place) else {
-                    return SfaTensor::ABSENT;
-                };
-                let (dtype, _) =
-                    DTYPES.into_iter().find(|&(_, dtype)| dtype == plane.dtype).expect("all are listed");
-                SfaTensor { dtype, axes: 3, shape: [pages, rows, width, 0], ..SfaTensor::ABSENT }
-            })
+        let describe = |plane: Option<(Plane, [usize; 3])>| {
+            let Some((plane, [pages, rows, width])) = plane else { return SfaTensor::ABSENT };
+            let (dtype, _) =
+                DTYPES.into_iter().find(|&(_, dtype)| dtype == plane.dtype).expect("all are listed");
+            SfaTensor { dtype, axes: 3, shape: [pages, rows, width, 0], ..SfaTensor::ABSENT }
         };
-        let [main, index] = config.cache_shapes(blocks)?.map(describe);
+        let [main, mut index] = config.cache_shapes(blocks)?;
+        let index_tail = describe(config.tails().and_then(|_| index.pop()));
+        let [main, index] =
+            [main, index].map(|planes| std::array::from_fn(|place| describe(planes.get(place).copied())));
         // SAFETY: the module's contract.
-        unsafe { SfaCache { struct_size: 0, main, index }.write(out) }
+        unsafe { SfaCache { struct_size: 0, main, index, index_tail }.write(out) }
     })
 }
 

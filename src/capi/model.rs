@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 
 use super::arguments::{Growing, create, growing, required, text, write_array};
 use super::{SfaStatus, c_string, destroy, guard};
+use crate::error::Error;
 use crate::plan::{AttentionShape, Model};
 
 /// A model's attention layers.
@@ -39,6 +40,13 @@ impl From<SfaShape> for AttentionShape {
     fn from(shape: SfaShape) -> Self {
         let SfaShape { heads, latent_dim, rope_dim, index_heads, index_dim, topk, scale, .. } = shape;
         Self { heads, latent_dim, rope_dim, index_heads, index_dim, topk, scale }
+    }
+}
+
+impl From<AttentionShape> for SfaShape {
+    fn from(shape: AttentionShape) -> Self {
+        let AttentionShape { heads, latent_dim, rope_dim, index_heads, index_dim, topk, scale } = shape;
+        Self { struct_size: 0, heads, latent_dim, rope_dim, index_heads, index_dim, topk, scale }
     }
 }
 
@@ -84,15 +92,32 @@ pub extern "C" fn sfa_model_destroy(model: Option<Box<SfaModel>>) {
     destroy(model);
 }
 
+/// Refuses a model with pooled index keys, which its shape alone does not describe.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sfa_model_shape(model: Option<&SfaModel>, out: *mut SfaShape) -> SfaStatus {
     guard(|| {
-        let AttentionShape { heads, latent_dim, rope_dim, index_heads, index_dim, topk, scale } =
-            required("model", model)?.model.shape;
-        let shape =
-            SfaShape { struct_size: 0, heads, latent_dim, rope_dim, index_heads, index_dim, topk, scale };
+        let model = &required("model", model)?.model;
+        if model.index_pool > 1 {
+            let what = "the shape alone of a model with pooled index keys";
+            return Err(Error::unsupported(what, "call sfa_model_shape_and_pool"));
+        }
         // SAFETY: the module's contract.
-        unsafe { shape.write(out) }
+        unsafe { SfaShape::from(model.shape).write(out) }
+    })
+}
+
+/// The shape of any model, and the `index_pool` for its `SfaLayerConfig`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sfa_model_shape_and_pool(
+    model: Option<&SfaModel>,
+    out: *mut SfaShape,
+    index_pool: Option<&mut MaybeUninit<usize>>,
+) -> SfaStatus {
+    guard(|| {
+        let model = &required("model", model)?.model;
+        required("index_pool", index_pool)?.write(model.index_pool);
+        // SAFETY: the module's contract.
+        unsafe { SfaShape::from(model.shape).write(out) }
     })
 }
 

@@ -12,7 +12,6 @@ use crate::Result;
 use crate::cluster::{Chunk, History, Tokens};
 use crate::memory::Tensor;
 use crate::plan::{CacheFormat, LayerConfig};
-use crate::topology::Topology;
 
 /// Each request's cached and new tokens: a long extension, a fresh prompt, and a short extension.
 /// Cached history lets queries choose among more keys than the top-k without a long prefill first.
@@ -41,7 +40,7 @@ pub(super) fn run(Args { model, serve: args }: Args, out: &mut dyn Write) -> any
     let topology = TopologyArgs { tp: Some(tp), pcp: Some(pcp), dcp, ..args.topology }.topology()?;
     let schedule = ScheduleArgs { decode: args.schedule.decode.or(Some(DECODED_TOKENS)), ..args.schedule };
     let trace = if args.backend.kind == BackendKind::Reference { SHORT_TRACE } else { TRACE };
-    let config = args.layer.config(topology, options::model(&model)?.shape, schedule.limits(&trace)?)?;
+    let config = args.layer.config(topology, (&options::model(&model)?).into(), schedule.limits(&trace)?)?;
     let mut cluster = args.backend.start(config, trace.map(|(cached, new)| cached + new))?;
     let names: Vec<_> = (0..trace.len()).map(|index| format!("request-{index}.safetensors").into()).collect();
     let outputs = OutputFiles::prepare(args.out_dir.as_deref(), &names, &[])?;
@@ -80,7 +79,7 @@ pub(super) fn run(Args { model, serve: args }: Args, out: &mut dyn Write) -> any
 fn check_samples(config: &LayerConfig, request: &Request, [out, topk]: &[Tensor; 2]) -> Result<Check> {
     let kv_cache = CacheFormat::Auto;
     let index_cache = CacheFormat::Auto;
-    let single = LayerConfig { topology: Topology::new(1, 1, 1)?, kv_cache, index_cache, ..*config };
+    let single = LayerConfig { topology: serve::one_rank(config)?, kv_cache, index_cache, ..*config };
     let mut cluster = BackendArgs::reference().start(single, [request.cached() + request.len()])?;
     let id = request.admit(&mut cluster, request.len())?;
     let layers = std::slice::from_ref(&request.tokens);

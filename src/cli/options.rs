@@ -1,5 +1,6 @@
 //! Options that several commands share.
 
+use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
@@ -102,12 +103,43 @@ pub(super) struct LayerArgs {
     pub indexer_tflops: Option<f64>,
 }
 
+/// What a model or a run file says of a layer.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct LayerSizes {
+    pub shape: AttentionShape,
+    pub index_pool: usize,
+}
+
+impl From<&Model> for LayerSizes {
+    fn from(model: &Model) -> Self {
+        Self { shape: model.shape, index_pool: model.index_pool }
+    }
+}
+
+impl From<&LayerConfig> for LayerSizes {
+    fn from(config: &LayerConfig) -> Self {
+        Self { shape: config.shape, index_pool: config.index_pool }
+    }
+}
+
+impl fmt::Display for LayerSizes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let AttentionShape { heads, latent_dim, rope_dim, index_heads, index_dim, topk, .. } = self.shape;
+        write!(
+            f,
+            "{heads} heads x ({latent_dim} + {rope_dim}), indexer {index_heads} x {index_dim}, top {topk}"
+        )?;
+        if self.index_pool > 1 { write!(f, " in pools of {}", self.index_pool) } else { Ok(()) }
+    }
+}
+
 impl LayerArgs {
-    pub fn config(&self, topology: Topology, shape: AttentionShape, limits: Limits) -> Result<LayerConfig> {
+    pub fn config(&self, topology: Topology, sizes: LayerSizes, limits: Limits) -> Result<LayerConfig> {
         let routing = Routing::new(self.routes, self.query_split);
         let config = LayerConfig {
             kv_cache: self.kv_cache,
             index_cache: self.index_cache,
+            index_pool: sizes.index_pool,
             routing: routing.with_figures(
                 self.link_gb_per_s,
                 self.collective_latency_us,
@@ -117,7 +149,7 @@ impl LayerArgs {
             batch_invariant: self.batch_invariant,
             workspace_bytes: self.workspace,
             hardware: self.hardware,
-            ..LayerConfig::new(topology, shape, self.dtype.unwrap_or(DType::Bf16), limits)
+            ..LayerConfig::new(topology, sizes.shape, self.dtype.unwrap_or(DType::Bf16), limits)
         };
         config.check().map(|()| config)
     }
@@ -142,7 +174,7 @@ pub(super) fn upstream(config: &LayerConfig) -> Result<LayerConfig> {
 
 pub(super) const DEFAULT_MODEL: &str = "deepseek-v3.2";
 pub(super) const MODEL_HELP: &str =
-    "deepseek-v3.2, glm-5, glm-5.2, or a Hugging Face config.json or its folder";
+    "deepseek-v3.2, glm-5, glm-5.2, glm-5.3-flash, or a Hugging Face config.json or its folder";
 
 /// The model that `--model` names.
 pub(super) fn model(name_or_path: &Path) -> anyhow::Result<Model> {
@@ -183,11 +215,6 @@ pub(super) fn describe_types(config: &LayerConfig) -> String {
     let main = int8(config.kv_cache, ", int8 KV cache");
     let index = int8(config.index_cache, ", int8 indexer cache");
     format!("{}{main}{index}", config.dtype)
-}
-
-pub(super) fn describe_shape(shape: &AttentionShape) -> String {
-    let AttentionShape { heads, latent_dim, rope_dim, index_heads, index_dim, topk, .. } = shape;
-    format!("{heads} heads x ({latent_dim} + {rope_dim}), indexer {index_heads} x {index_dim}, top {topk}")
 }
 
 /// The sizes and the paging, as one line of a report.

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::json::{self, Whole};
 use super::output::write_json;
 use crate::config::CacheFormat;
+use crate::config::Pooling;
 use crate::error::{Error, Result, ensure};
 use crate::memory::DType;
 use crate::pool::{
@@ -22,8 +23,8 @@ use crate::topology::Topology;
 const CASE_HELP: &str = r#"FILE describes a deployment and a prompt, with a hash for each whole chunk of block_size x dcp tokens:
   {"config": {"model": "org/DeepSeek-V3.2", "tp": 2, "dcp": 2}, "prompt_tokens": 600, "hashes": ["c0ffee", "decade"]}
 Optional: format (no_pcp, with_pcp), layerwise, draft_layers and portable, which takes a hash for each block; in
-config, pcp, pp, block_size, interleave, indexer_shards, dtype, kv_cache, index_cache, mla, kv_heads, layers,
-max_model_len and cache_family."#;
+config, pcp, pp, block_size, interleave, indexer_shards, dtype, kv_cache, index_cache, index_pool, mla, kv_heads,
+layers, max_model_len and cache_family."#;
 
 const TENANT_NOTE: &str = "Mooncake's C interface sees only the default tenant, so keys that were stored under \
     another tenant_id look absent";
@@ -104,6 +105,7 @@ struct Config {
     dtype: Option<String>,
     kv_cache: Option<String>,
     index_cache: Option<String>,
+    index_pool: Option<Whole<usize>>,
     mla: Option<bool>,
     kv_heads: Option<Whole<usize>>,
     layers: Option<Whole<usize>>,
@@ -112,7 +114,7 @@ struct Config {
 }
 
 impl Config {
-    fn row_formats(&self) -> Result<RowFormats> {
+    fn row_formats(&self, topology: &Topology) -> Result<RowFormats> {
         let name = self.dtype.as_deref().unwrap_or("bf16");
         let dtype = name.parse::<DType>().ok().filter(|dtype| dtype.is_float());
         let dtype = dtype
@@ -124,7 +126,9 @@ impl Config {
         };
         let kv_cache = format("kv_cache", &self.kv_cache)?;
         let index_cache = format("index_cache", &self.index_cache)?;
-        Ok(RowFormats { dtype, kv_cache, index_cache })
+        let index_pooling = self.index_pool.map_or(Pooling::NONE, |size| Pooling { size: size.0 });
+        index_pooling.check(topology)?;
+        Ok(RowFormats { dtype, kv_cache, index_cache, index_pooling })
     }
 }
 
@@ -147,7 +151,7 @@ impl Case {
             .with_blocks(block_size, or(config.interleave, block_size))?
             .with_indexer_shards(or(config.indexer_shards, 1))?;
         let mut space = KeySpace::new(&config.model, topology)?
-            .with_row_formats(config.row_formats()?)
+            .with_row_formats(config.row_formats(&topology)?)
             .with_format(self.format.as_deref().map(str::parse).transpose()?.unwrap_or_default())?
             .with_max_model_len(or(config.max_model_len, usize::MAX))?;
         match config.mla {

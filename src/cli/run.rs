@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 
-use super::options::{LayerArgs, describe_shape};
+use super::options::LayerArgs;
 use super::serve::check::{Check, Pair, Tolerance};
 use super::serve::request_file::{Answers, MetadataArgs, RequestFile, in_type};
 use super::serve::{self, BackendArgs, Outcome, OutputFiles, Request, ScheduleArgs, ServeArgs};
@@ -13,12 +13,11 @@ use crate::cluster::Tokens;
 use crate::error::{Result, ensure};
 use crate::memory::{DType, Tensor};
 use crate::plan::LayerConfig;
-use crate::topology::Topology;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// One request a file, with the tensors q_nope, q_rope, kv_latent, k_rope, index_q, index_k and
-    /// index_weights, and perhaps the answers out and topk
+    /// index_weights, with pooled keys index_gate, and perhaps the answers out and topk
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     #[command(flatten)]
@@ -42,7 +41,7 @@ pub(super) fn run(
     }
     let sizes: Vec<_> = files.iter().map(|file| (0, file.tokens)).collect();
     let layer = LayerArgs { dtype: args.layer.dtype.or(Some(files[0].dtype)), ..args.layer };
-    let config = layer.config(topology, files[0].shape, args.schedule.limits(&sizes)?)?;
+    let config = layer.config(topology, files[0].sizes, args.schedule.limits(&sizes)?)?;
 
     let mut requests = Vec::new();
     let mut expectations = Vec::new();
@@ -67,9 +66,9 @@ pub(super) fn run(
 
 /// Requests share one layer, so they need the same shapes, and one type unless `--dtype` converts them.
 fn check_fit(file: &RequestFile, first: &RequestFile, first_name: &str, dtype: Option<DType>) -> Result<()> {
-    let layer = |file: &RequestFile| format!("{}, scale {}", describe_shape(&file.shape), file.shape.scale);
+    let layer = |file: &RequestFile| format!("{}, scale {}", file.sizes, file.sizes.shape.scale);
     ensure!(
-        file.shape == first.shape,
+        file.sizes == first.sizes,
         "shape",
         "is {}, but {first_name} has {}; requests of one run share a layer",
         layer(file),
@@ -139,7 +138,11 @@ fn serve_exactly(
     config: &LayerConfig,
     schedule: &ScheduleArgs,
 ) -> anyhow::Result<[Tensor; 2]> {
-    let exact = LayerConfig::new(Topology::new(1, 1, 1)?, config.shape, DType::F32, config.limits);
+    let one_rank = serve::one_rank(config)?;
+    let exact = LayerConfig {
+        index_pool: config.index_pool,
+        ..LayerConfig::new(one_rank, config.shape, DType::F32, config.limits)
+    };
     let request = Request { history: None, tokens: in_type(inputs, DType::F32)? };
     let mut cluster = BackendArgs::cpu().start(exact, [request.len()])?;
     Ok(serve::serve(&mut cluster, &exact, &[request], schedule)?.results.remove(0))

@@ -32,10 +32,10 @@ impl<'a> Activations<'a> {
         };
         let mut input = |input: &Input| {
             let rows = if input.is_key() { tokens } else { queries };
-            place(config.dtype, rows, &input.token_shape(&config.shape, heads))
+            place(config.dtype, rows, &input.token_shape(&config, heads))
         };
         let inputs: Vec<_> = Input::VARIANTS.iter().map(&mut input).collect();
-        let topk = place(DType::I32, queries, &[config.shape.topk]);
+        let topk = place(DType::I32, queries, &[config.topk_columns()]);
         let out = place(config.dtype, queries, &[heads, config.shape.latent_dim]);
 
         if end > memory.len() || memory.is_empty() {

@@ -111,6 +111,8 @@ impl Cluster {
     }
 
     /// Forgets the tokens from position `len` on, such as rejected drafts. The next step overwrites them.
+    ///
+    /// With pooled index keys, a `len` inside a pool may lie at most twice `speculative_tokens` back.
     pub fn truncate(&mut self, request: RequestId, len: usize) -> Result<()> {
         self.requests.truncate(request, len)
     }

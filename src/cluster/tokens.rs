@@ -29,7 +29,7 @@ pub struct Tokens {
 pub struct IndexerTokens {
     /// `[T,Hi,Di]`.
     pub q: Tensor,
-    /// `[T,Di]`.
+    /// `[T,Di]`, or for pooled keys `[T,2*Di]`: each token's key, then its gate.
     pub key: Tensor,
     /// `[T,Hi]`.
     pub weights: Tensor,
@@ -42,7 +42,7 @@ pub struct History {
     pub kv_latent: Tensor,
     /// `[T,Dr]`.
     pub k_rope: Tensor,
-    /// `[T,Di]`; none in a layer without an indexer.
+    /// As [`IndexerTokens::key`]; none in a layer without an indexer.
     pub index_k: Option<Tensor>,
 }
 
@@ -63,7 +63,7 @@ pub struct Chunk<'a> {
 pub struct Output {
     /// `[n,H,Dc]`, in the activation type.
     pub out: Tensor,
-    /// int32 `[n,K]`: the selected positions, valid ones first, then -1.
+    /// int32 `[n,K]`, or for pooled keys `[n,K+P-1]`: the selected positions, valid ones first, then -1.
     pub topk: Tensor,
 }
 
@@ -91,11 +91,12 @@ impl Input {
     }
 
     /// The shape of one token, with `heads` attention heads.
-    pub fn token_shape(self, shape: &AttentionShape, heads: usize) -> Vec<usize> {
+    pub fn token_shape(self, config: &LayerConfig, heads: usize) -> Vec<usize> {
+        let shape = &config.shape;
         match self {
             Self::KvLatent => vec![shape.latent_dim],
             Self::KRope => vec![shape.rope_dim],
-            Self::IndexK => vec![shape.index_dim],
+            Self::IndexK => vec![config.index_key_width()],
             Self::QNope => vec![heads, shape.latent_dim],
             Self::QRope => vec![heads, shape.rope_dim],
             Self::IndexQ => vec![shape.index_heads, shape.index_dim],
@@ -176,7 +177,7 @@ impl<'a> Source<'a> {
             );
             for &input in Input::VARIANTS {
                 let Some(tensor) = tensors.get(input) else { continue };
-                let shape = input.token_shape(&config.shape, config.shape.heads);
+                let shape = input.token_shape(config, config.shape.heads);
                 let field = format_args!("{field}.{input}");
                 let dtype = config.dtype;
                 ensure!(tensor.dtype() == dtype, field, "expected dtype {dtype}, got {}", tensor.dtype());
@@ -200,14 +201,14 @@ pub(super) fn outputs(
     sources: &[Source<'_>],
     indexer_layers: &[bool],
 ) -> Result<Vec<Vec<Output>>> {
-    let AttentionShape { heads, latent_dim, topk, .. } = config.shape;
+    let AttentionShape { heads, latent_dim, .. } = config.shape;
     let of_chunk = |(chunk, source): (usize, &Source<'_>)| {
         source.check(config, indexer_layers, chunk)?;
         let tokens = source.range.len();
         let output = |_| {
             Ok(Output {
                 out: Tensor::zeros(config.dtype, &[tokens, heads, latent_dim])?,
-                topk: Tensor::zeros(DType::I32, &[tokens, topk])?,
+                topk: Tensor::zeros(DType::I32, &[tokens, config.topk_columns()])?,
             })
         };
         indexer_layers.iter().map(output).collect()

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use strum::{Display, EnumString, IntoStaticStr, VariantArray, VariantNames};
 
-use super::LayerConfig;
+use super::{LayerConfig, Pooling};
 use crate::error::{Result, ensure_size};
 use crate::memory::DType;
 use crate::topology::{Axis, Sharding};
@@ -37,20 +37,20 @@ pub enum CacheFormat {
     Int8,
 }
 
-/// One tensor of a paged cache, shaped `[pages, block_size, width]`.
+/// One tensor of a paged cache, shaped `[pages, rows, width]` as [`LayerConfig::cache_shapes`] gives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Plane {
-    /// What it holds: `latent`, `rope`, `packed`, `index_key` or `index_scale`.
+    /// What it holds: `latent`, `rope`, `packed`, `index_key`, `index_scale` or `index_tail`.
     pub name: &'static str,
     /// Its element type.
     pub dtype: DType,
-    /// The elements of one token.
+    /// The elements of one row.
     pub width: usize,
 }
 
 impl Plane {
-    /// The bytes of one token.
+    /// The bytes of one row.
     pub fn row_bytes(&self) -> usize {
         self.width * self.dtype.size()
     }
@@ -95,6 +95,9 @@ pub(crate) struct CacheLayout {
     pub format: CacheFormat,
     pub first: Plane,
     pub second: Option<Plane>,
+    /// The tokens in a row.
+    pub pooling: Pooling,
+    /// It counts rows, not tokens.
     pub sharding: Sharding<()>,
     /// The ranks that together hold one copy.
     pub axis: Axis,
@@ -105,15 +108,19 @@ impl CacheLayout {
         std::iter::once(self.first).chain(self.second)
     }
 
-    /// The bytes of one token in all planes.
+    /// The bytes of one row in all planes.
     pub fn row_bytes(&self) -> usize {
         self.planes().map(|plane| plane.row_bytes()).sum()
     }
 
     /// The shape of a plane that holds `blocks` block ids.
     pub fn shape(&self, plane: Plane, blocks: usize) -> [usize; 3] {
-        let pages_per_block = self.sharding.pages_per_block();
-        [blocks * pages_per_block, self.sharding.block_rows() / pages_per_block, plane.width]
+        [blocks * self.sharding.pages_per_block(), self.sharding.page_rows(), plane.width]
+    }
+
+    /// The pages that one block id takes on all shards together.
+    pub fn pages_of_whole_block(&self) -> usize {
+        self.sharding.pages_per_block() * self.sharding.shards()
     }
 
     /// The bytes that one block id takes on each rank.
@@ -139,8 +146,15 @@ impl LayerConfig {
                 (Plane { name: "packed", dtype: DType::I8, width }, None)
             }
         };
-        let sharding = self.topology.main_sharding().of_any_cache();
-        CacheLayout { kind: CacheKind::Main, format: self.kv_cache, first, second, sharding, axis: Axis::Dcp }
+        CacheLayout {
+            kind: CacheKind::Main,
+            format: self.kv_cache,
+            first,
+            second,
+            pooling: Pooling::NONE,
+            sharding: self.topology.main_sharding().of_rows(1),
+            axis: Axis::Dcp,
+        }
     }
 
     pub(crate) fn index_layout(&self) -> CacheLayout {
@@ -156,7 +170,8 @@ impl LayerConfig {
             format: self.index_cache,
             first,
             second,
-            sharding: self.topology.indexer_sharding().of_any_cache(),
+            pooling: self.pooling(),
+            sharding: self.topology.indexer_sharding().of_rows(self.index_pool),
             axis: Axis::IndexerShard,
         }
     }
@@ -175,16 +190,21 @@ impl LayerConfig {
     }
 
     /// The tensors of the indexer cache: the keys, and with int8 an f16 scale for each.
+    ///
+    /// A layer that writes pooled keys has one more, last, for the tokens of unfinished pools.
     pub fn index_planes(&self) -> impl Iterator<Item = Plane> + Clone + use<> {
-        self.index_layout().planes()
+        self.index_layout().planes().chain(self.tails().map(|(plane, _)| plane))
     }
 
     /// The tensors of a layer's main cache and of its indexer cache, with their shapes for `blocks` block ids.
     pub fn cache_shapes(&self, blocks: usize) -> Result<[Vec<ShapedPlane>; 2]> {
+        self.check_pools()?;
         ensure_size("blocks", blocks, self.topology.indexer_sharding().max_blocks())?;
         let shapes =
             |cache: CacheLayout| cache.planes().map(|plane| (plane, cache.shape(plane, blocks))).collect();
-        Ok([self.main_layout(), self.index_layout()].map(shapes))
+        let [main, mut index]: [Vec<_>; 2] = [self.main_layout(), self.index_layout()].map(shapes);
+        index.extend(self.tails());
+        Ok([main, index])
     }
 
     /// The bytes that one block id takes on each rank, in a layer's main cache and in its indexer cache.

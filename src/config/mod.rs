@@ -3,6 +3,7 @@
 mod cache;
 mod hardware;
 mod limits;
+mod pooling;
 mod routing;
 mod shape;
 
@@ -10,7 +11,10 @@ pub use cache::{CacheFormat, Plane};
 pub(crate) use cache::{CacheKind, CacheLayout, PackedRow, QUANT_GROUP, packed_row_bytes};
 pub use hardware::Hardware;
 pub use limits::{Limits, MAX_POSITIONS, MAX_SPECULATIVE_TOKENS, MAX_STEP_REQUESTS, MAX_STEP_TOKENS};
+pub use pooling::MAX_INDEX_POOL;
+pub(crate) use pooling::{Pooling, check_pool_size};
 pub use routing::{QuerySplit, Routes, Routing, TokenSplit};
+pub(crate) use shape::MAX_CALL_HEADS;
 pub use shape::{AttentionShape, MAX_TOPK, MAX_WIDTH};
 
 use crate::error::{Result, ensure};
@@ -34,6 +38,11 @@ pub struct LayerConfig {
     /// The format of the indexer cache. If the host writes an int8 one that is not sharded, some layers may keep
     /// theirs unquantised.
     pub index_cache: CacheFormat,
+    /// The consecutive tokens that share one indexer key: 1, or the model's `index_kpool`.
+    ///
+    /// Above 1 it changes [`index_key_width`](Self::index_key_width), [`topk_columns`](Self::topk_columns) and
+    /// [`cache_shapes`](Self::cache_shapes).
+    pub index_pool: usize,
     /// The routing policy.
     pub routing: Routing,
     /// The host program exchanges new tokens and writes both caches itself, so the layer reads only the caches.
@@ -61,6 +70,7 @@ impl LayerConfig {
             limits,
             kv_cache: CacheFormat::Auto,
             index_cache: CacheFormat::Auto,
+            index_pool: 1,
             routing: Routing::default(),
             host_writes_cache: false,
             workspace_bytes: None,
@@ -75,6 +85,7 @@ impl LayerConfig {
     pub fn check(&self) -> Result<()> {
         self.shape.check()?;
         self.limits.check()?;
+        self.check_pools()?;
         self.routing.check()?;
         self.hardware.as_ref().map_or(Ok(()), Hardware::check)?;
         ensure!(self.dtype.is_float(), "dtype", "must be bf16, f16 or f32, got {}", self.dtype);

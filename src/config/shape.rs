@@ -7,6 +7,9 @@ pub const MAX_WIDTH: usize = 1 << 14;
 /// The largest top-k.
 pub const MAX_TOPK: usize = 1 << 16;
 
+/// The most heads that the vendor's attention takes in one call.
+pub(crate) const MAX_CALL_HEADS: usize = 128;
+
 /// The sizes of one attention layer, before any split.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AttentionShape {

@@ -78,7 +78,7 @@ impl Agreement {
         let limits = Limits { num_blocks: None, ..config.limits };
         let parts: [&dyn Debug; FIXED_PARTS.len()] = [
             &config.topology,
-            &config.shape,
+            &(config.shape, config.index_pool),
             &config.dtype,
             &limits,
             &(config.kv_cache, config.index_cache),

@@ -16,6 +16,8 @@ pub struct Arguments<'a> {
     pub(super) index_queries: Option<IndexQueries<'a>>,
     pub(super) main_cache: &'a [View<'a>],
     pub(super) index_cache: &'a [View<'a>],
+    /// The indexer cache's tensor for unfinished pools, once the check has taken it from the others.
+    pub(super) tails: Option<View<'a>>,
     pub(super) topk: Option<View<'a>>,
     pub(super) out: Option<View<'a>>,
 }
@@ -122,6 +124,7 @@ impl<'a> Arguments<'a> {
             ("main cache", self.main_cache.get(1).copied(), self.new_tokens.is_some()),
             ("indexer cache", self.index_cache.first().copied(), self.writes_index_keys()),
             ("indexer cache", self.index_cache.get(1).copied(), self.writes_index_keys()),
+            ("indexer cache", self.tails, self.writes_index_keys()),
             ("topk", self.topk, index.is_some()),
             ("out", self.out, written),
         ];

@@ -5,12 +5,12 @@ use crate::config::Plane;
 use crate::error::Result;
 use crate::memory::{Buffer, View};
 
-/// Borrowed caches. Each tensor is `[pages, block_size, width]`.
+/// Borrowed caches. [`LayerConfig::cache_shapes`](crate::plan::LayerConfig::cache_shapes) gives their tensors' shapes.
 #[derive(Clone, Copy, Debug)]
 pub struct Cache<'a> {
     /// As [`LayerConfig::main_planes`](crate::plan::LayerConfig::main_planes) lists them, with a page for each block id.
     pub main: &'a [View<'a>],
-    /// As [`LayerConfig::index_planes`](crate::plan::LayerConfig::index_planes) lists them, with
+    /// As [`LayerConfig::index_planes`](crate::plan::LayerConfig::index_planes) lists them. Without pools it has
     /// `dcp / indexer_shards` pages for each block id. Empty in a layer that shares another's top-k.
     pub index: &'a [View<'a>],
 }
@@ -18,18 +18,17 @@ pub struct Cache<'a> {
 /// Caches in memory of a layer's backend, for hosts that have none of their own.
 #[derive(Debug)]
 pub struct PagedCache {
-    pub(super) block_size: usize,
     pub(super) main_planes: usize,
-    /// Each plane with its pages and memory, the main ones first.
-    pub(super) planes: Vec<(Plane, usize, Buffer)>,
+    /// Each plane with its shape and memory, the main ones first.
+    pub(super) planes: Vec<(Plane, [usize; 3], Buffer)>,
 }
 
 impl PagedCache {
     /// Lends the caches to `work`.
     pub fn with<T>(&self, work: impl FnOnce(&Cache<'_>) -> Result<T>) -> Result<T> {
-        let mut views = [View::of_bytes(&[]); 4];
-        for (view, (plane, pages, memory)) in views.iter_mut().zip(&self.planes) {
-            *view = memory.view(plane.dtype, &[*pages, self.block_size, plane.width])?;
+        let mut views = [View::of_bytes(&[]); 5];
+        for (view, (plane, shape, memory)) in views.iter_mut().zip(&self.planes) {
+            *view = memory.view(plane.dtype, shape)?;
         }
         let (main, index) = views[..self.planes.len()].split_at(self.main_planes);
         work(&Cache { main, index })
@@ -43,10 +42,10 @@ impl Layer {
         if !has_indexer {
             index.clear();
         }
-        let allocate = |&(plane, [pages, block_size, _]): &(Plane, [usize; 3])| {
-            Ok((plane, pages, self.backend.allocate(pages * block_size * plane.row_bytes())?))
+        let allocate = |&(plane, shape @ [pages, rows, _]): &(Plane, [usize; 3])| {
+            Ok((plane, shape, self.backend.allocate(pages * rows * plane.row_bytes())?))
         };
         let planes = main.iter().chain(&index).map(allocate).collect::<Result<_>>()?;
-        Ok(PagedCache { block_size: self.config.topology.block_size(), main_planes: main.len(), planes })
+        Ok(PagedCache { main_planes: main.len(), planes })
     }
 }

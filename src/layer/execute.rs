@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use super::arguments::{Arguments, IndexQueries};
 use crate::backend::{
-    Attend, Backend, Coverage, IndexKeys, MainKeys, MergeCandidates, MergePartials, Rows, Select, Shard,
-    Visible,
+    Attend, Backend, Coverage, ExpandPools, IndexKeys, MainKeys, MergeCandidates, MergePartials, Rows,
+    Select, Shard, Visible,
 };
 use crate::comm::{Collective, Communicator, Pattern};
 use crate::config::{CacheFormat, CacheKind};
@@ -48,6 +48,7 @@ impl<'a> Bindings<'a> {
                 };
                 planes.get(plane).copied().ok_or_else(missing)
             }
+            Operand::Tails => self.arguments.tails.ok_or_else(missing),
             Operand::List(span) => self.list(span),
             Operand::Table { entries, columns } => {
                 self.list(entries)?.dense_at(0, DType::I32, &[entries.len / columns, columns])
@@ -139,6 +140,9 @@ impl Executor<'_> {
             Action::QuantizeKeys { keys, scales, source } => {
                 backend.quantize_keys(bound.tensor(*keys)?, bound.tensor(*scales)?, bound.view(*source)?)
             }
+            Action::PoolKeys { keys, tokens } => {
+                backend.pool_keys(bound.tensor(*keys)?, bound.tensor(*tokens)?)
+            }
             Action::WriteSlots { pages, rows, slots } => {
                 let (first_pages, second_pages) = bound.pair(pages)?;
                 let (first_rows, second_rows) = bound.pair(rows)?;
@@ -157,10 +161,18 @@ impl Executor<'_> {
                 backend.merge_candidates(&MergeCandidates {
                     candidates: bound.tensor(*candidates)?,
                     scores: bound.tensor(*scores)?,
-                    interleave: self.shard.interleave,
+                    interleave: bound.setting.index.sharding.interleave(),
                     indices: bound.view(*indices)?,
                 })
             }
+            Action::ExpandPools { indices, expansion } => backend.expand_pools(&ExpandPools {
+                pools: bound.tensor(expansion.pools)?,
+                size: bound.setting.index.pooling.size,
+                tail_starts: bound.list(expansion.tail_starts)?,
+                lengths: bound.list(expansion.lengths)?,
+                all_full: expansion.all_full,
+                indices: bound.view(*indices)?,
+            }),
             Action::Remap { local, positions } => {
                 backend.remap(bound.tensor(*local)?, bound.view(*positions)?, self.shard)
             }

@@ -2,7 +2,7 @@
 
 use super::Cache;
 use super::arguments::{Arguments, IndexQueries, Queries};
-use crate::config::{CacheFormat, LayerConfig, Plane};
+use crate::config::{CacheFormat, CacheLayout, LayerConfig, Plane};
 use crate::error::{Result, ensure};
 use crate::memory::{DType, Device, View};
 
@@ -26,7 +26,7 @@ pub struct Inputs<'a> {
 pub struct IndexerInputs<'a> {
     /// `[T,Hi,Di]`.
     pub q: View<'a>,
-    /// `[T,Di]`.
+    /// `[T,Di]`, or for pooled keys `[T,2*Di]`: each token's key, then its gate.
     pub key: View<'a>,
     /// `[T,Hi]`.
     pub weights: View<'a>,
@@ -39,7 +39,7 @@ pub struct NewTokens<'a> {
     pub kv_latent: View<'a>,
     /// `[T,Dr]`; none at rope width 0.
     pub k_rope: Option<View<'a>>,
-    /// `[T,Di]`; none in a layer without an indexer.
+    /// As [`IndexerInputs::key`]; none in a layer without an indexer.
     pub index_key: Option<View<'a>>,
 }
 
@@ -87,10 +87,14 @@ impl Checker {
         }
         checked.index_queries = given.index_queries.map(|queries| self.index_queries(queries)).transpose()?;
         if uses.index {
-            self.for_index_cache(&cache).index_cache(&cache, given.writes_index_keys())?;
-            checked.index_cache = cache.index;
+            (checked.index_cache, checked.tails) =
+                self.for_index_cache(&cache).index_cache(&cache, given.writes_index_keys())?;
             let has_scales = given.index_queries.is_some_and(|queries| queries.scales.is_some());
-            ensure!(!has_scales || cache.index.len() == 2, "index_q_scale", "needs an int8 indexer cache");
+            ensure!(
+                !has_scales || checked.index_cache.len() == 2,
+                "index_q_scale",
+                "needs an int8 indexer cache"
+            );
         }
         checked.topk = given.topk.map(|topk| self.topk(topk, given.index_queries.is_some())).transpose()?;
         checked.out = given.out.map(|out| self.out(out)).transpose()?;
@@ -113,11 +117,18 @@ impl Checker {
         Ok(NewTokens {
             kv_latent: self.rows("kv_latent", new.kv_latent, dtype, &[shape.latent_dim])?,
             k_rope: self.rope("k_rope", new.k_rope, &[shape.rope_dim])?,
-            index_key: new
-                .index_key
-                .map(|key| self.rows("index_k", key, dtype, &[shape.index_dim]))
-                .transpose()?,
+            index_key: new.index_key.map(|key| self.index_key(key)).transpose()?,
         })
+    }
+
+    fn index_key<'a>(&self, key: View<'a>) -> Result<View<'a>> {
+        let width = self.config.index_key_width();
+        ensure!(
+            !self.config.pooling().is_on() || key.shape().last() != Some(&self.config.shape.index_dim),
+            "index_k",
+            "lacks the gates of pooled keys; give {width} values a token: its key, then its gate"
+        );
+        self.rows("index_k", key, self.config.dtype, &[width])
     }
 
     fn queries<'a>(&self, queries: Queries<'a>) -> Result<Queries<'a>> {
@@ -148,7 +159,7 @@ impl Checker {
 
     fn topk<'a>(&self, topk: View<'a>, written: bool) -> Result<View<'a>> {
         ensure!(topk.is_writable() || !written, "topk", "is read-only");
-        self.rows("topk", topk, DType::I32, &[self.config.shape.topk])
+        self.rows("topk", topk, DType::I32, &[self.config.topk_columns()])
     }
 
     fn out<'a>(&self, out: View<'a>) -> Result<View<'a>> {
@@ -157,41 +168,63 @@ impl Checker {
     }
 
     pub fn main_cache(&self, cache: &Cache<'_>, written: bool) -> Result<()> {
-        self.planes("main cache", cache.main, self.config.main_planes(), 1, written)
+        let name = "main cache";
+        expect_tensors(name, cache.main, self.config.main_planes())?;
+        self.pages(name, cache.main, &self.config.main_layout(), written)
     }
 
-    pub fn index_cache(&self, cache: &Cache<'_>, written: bool) -> Result<()> {
-        let pages_per_block = self.config.topology.indexer_sharding().pages_per_block();
-        self.planes("indexer cache", cache.index, self.config.index_planes(), pages_per_block, written)
-    }
-
-    fn planes(
+    /// Returns the tensors that hold blocks, and the one for unfinished pools if there is one.
+    pub fn index_cache<'a>(
         &self,
-        name: &str,
-        views: &[View<'_>],
-        planes: impl Iterator<Item = Plane> + Clone,
-        pages_per_block: usize,
+        cache: &Cache<'a>,
         written: bool,
-    ) -> Result<()> {
-        let names = || planes.clone().map(|plane| plane.name).collect::<Vec<_>>();
-        ensure!(
-            views.len() == planes.clone().count(),
-            name,
-            "expected the tensors {:?}, got {}",
-            names(),
-            views.len()
-        );
+    ) -> Result<(&'a [View<'a>], Option<View<'a>>)> {
+        let name = "indexer cache";
+        let layout = self.config.index_layout();
+        expect_tensors(name, cache.index, self.config.index_planes())?;
+        let (pages, rest) = cache.index.split_at(layout.planes().count());
+        self.pages(name, pages, &layout, written)?;
+        let tails = rest.first().copied();
+        if let Some((tails, (plane, shape))) = tails.zip(self.config.tails()) {
+            self.plane(name, tails, plane, shape, written)?;
+        }
+        Ok((pages, tails))
+    }
+
+    fn pages(&self, name: &str, views: &[View<'_>], layout: &CacheLayout, written: bool) -> Result<()> {
         let pages = views[0].dim(0);
-        let needed = self.blocks * pages_per_block;
-        for (view, plane) in views.iter().zip(planes) {
-            let shape = [pages, self.config.topology.block_size(), plane.width];
-            let checked = match written {
-                true => self.device.output(plane.name, *view, plane.dtype, &shape),
-                false => self.device.input(plane.name, *view, plane.dtype, &shape),
-            };
-            checked.map_err(|error| crate::Error::invalid(name, error))?;
+        let needed = self.blocks * layout.sharding.pages_per_block();
+        for (&view, plane) in views.iter().zip(layout.planes()) {
+            self.plane(name, view, plane, [pages, layout.sharding.page_rows(), plane.width], written)?;
         }
         ensure!(pages >= needed, name, "has {pages} pages, but block id {} needs {needed}", self.blocks - 1);
         Ok(())
     }
+
+    fn plane(
+        &self,
+        name: &str,
+        view: View<'_>,
+        plane: Plane,
+        shape: [usize; 3],
+        written: bool,
+    ) -> Result<()> {
+        let checked = match written {
+            true => self.device.output(plane.name, view, plane.dtype, &shape),
+            false => self.device.input(plane.name, view, plane.dtype, &shape),
+        };
+        checked.map_err(|error| crate::Error::invalid(name, error))
+    }
+}
+
+fn expect_tensors(name: &str, views: &[View<'_>], planes: impl Iterator<Item = Plane> + Clone) -> Result<()> {
+    let names = || planes.clone().map(|plane| plane.name).collect::<Vec<_>>();
+    ensure!(
+        views.len() == planes.clone().count(),
+        name,
+        "expected the tensors {:?}, got {}",
+        names(),
+        views.len()
+    );
+    Ok(())
 }

@@ -38,7 +38,8 @@ impl Layer {
     /// Makes the program for the planner's step, and uploads its lists. It waits for no other rank.
     ///
     /// Call it outside graph capture, and before each replay. It refuses a planner without a plan and, if the layer
-    /// writes the caches, a step that would write one slot twice.
+    /// writes the caches, a step that would write one slot twice, or that starts inside a pool of index keys whose
+    /// earlier tokens the layer does not hold.
     pub fn load(&mut self, planner: &Planner) -> Result<()> {
         self.load_draft(0, planner)
     }
@@ -75,6 +76,7 @@ impl Layer {
         if let Some(writes) = &mut self.write_check {
             writes.check(step)?;
         }
+        self.scheduler.admit(step)?;
         // What fails from here on may fail on this rank alone, and the others would then wait for it.
         self.install(step).inspect_err(|error| self.communicator.abort(error))?;
         self.timer.stop(Timer::LOAD, start, self.backend.as_mut())

@@ -26,7 +26,7 @@ impl Layer {
     pub(super) fn run(&mut self, segments: &[Segment], arguments: &Arguments<'_>) -> Result<()> {
         let blocks =
             |planes: &[View<'_>], pages_per_block| planes.first().map(|plane| plane.dim(0) / pages_per_block);
-        let index_pages = self.config.topology.indexer_sharding().pages_per_block();
+        let index_pages = self.scheduler.setting().index.sharding.pages_per_block();
         let held = blocks(arguments.main_cache, 1)
             .into_iter()
             .chain(blocks(arguments.index_cache, index_pages))

@@ -53,7 +53,7 @@ impl Layer {
     /// Runs all stages of one layer, and writes `out [T,H,Dc]`.
     ///
     /// With `inputs.indexer`, int32 `topk [T,K]` is an output. Without, the layer shares an earlier one's selection,
-    /// and `topk` must hold it.
+    /// and `topk` must hold it. With pooled keys it has [`topk_columns`](crate::plan::LayerConfig::topk_columns).
     pub fn forward(
         &mut self,
         inputs: &Inputs<'_>,

@@ -25,7 +25,8 @@ pub(crate) use words::{Span, Words, count_from};
 pub(crate) use writes::WriteCheck;
 
 pub use crate::config::{
-    AttentionShape, CacheFormat, Hardware, LayerConfig, Limits, MAX_POSITIONS, MAX_SPECULATIVE_TOKENS,
-    MAX_STEP_REQUESTS, MAX_STEP_TOKENS, MAX_TOPK, MAX_WIDTH, Plane, QuerySplit, Routes, Routing, TokenSplit,
+    AttentionShape, CacheFormat, Hardware, LayerConfig, Limits, MAX_INDEX_POOL, MAX_POSITIONS,
+    MAX_SPECULATIVE_TOKENS, MAX_STEP_REQUESTS, MAX_STEP_TOKENS, MAX_TOPK, MAX_WIDTH, Plane, QuerySplit,
+    Routes, Routing, TokenSplit,
 };
 pub use crate::schedule::{Cost, Forecast, RequestRoutes, Route, cost, forecast, routes, verify};

@@ -5,8 +5,10 @@ mod formulas;
 mod other_keys;
 mod section;
 
-use super::AttentionShape;
+use super::{AttentionShape, LayerConfig, Limits};
 use crate::error::{Error, Result};
+use crate::memory::DType;
+use crate::topology::Topology;
 use formulas::{periodic_indexers, softmax_scale, yarn_mscale};
 
 /// What the sparse attention layers of a model look like.
@@ -15,6 +17,9 @@ use formulas::{periodic_indexers, softmax_scale, yarn_mscale};
 pub struct Model {
     /// The sizes of each layer.
     pub shape: AttentionShape,
+    /// The consecutive tokens that share one indexer key. The shape does not carry it, so make the layer's
+    /// configuration with [`layer_config`](Self::layer_config).
+    pub index_pool: usize,
     /// For each sparse attention layer, whether it has an indexer. One without reuses the last top-k.
     ///
     /// Linear attention layers and multi-token prediction layers are not listed.
@@ -29,14 +34,17 @@ pub struct Model {
 /// Models with the same layers are equal, whatever their type is called.
 impl PartialEq for Model {
     fn eq(&self, other: &Self) -> bool {
-        let Self { shape, indexer_layers, max_context, model_type: _ } = self;
-        *shape == other.shape && *indexer_layers == other.indexer_layers && *max_context == other.max_context
+        let Self { shape, index_pool, indexer_layers, max_context, model_type: _ } = self;
+        *shape == other.shape
+            && *index_pool == other.index_pool
+            && *indexer_layers == other.indexer_layers
+            && *max_context == other.max_context
     }
 }
 
 impl Model {
     /// The names that [`named`](Self::named) knows.
-    pub const NAMES: &[&str] = &["deepseek-v3.2", "glm-5", "glm-5.2"];
+    pub const NAMES: &[&str] = &["deepseek-v3.2", "glm-5", "glm-5.2", "glm-5.3-flash"];
 
     /// One of [`NAMES`](Self::NAMES), in any case.
     pub fn named(name: &str) -> Result<Self> {
@@ -51,21 +59,32 @@ impl Model {
         };
         let deepseek = shape(128, 64, softmax_scale(128 + 64, yarn_mscale(40.0, 1.0)));
         let glm = shape(64, 32, softmax_scale(192 + 64, 1.0));
-        let (model_type, shape, indexer_layers, max_context) = match name.to_lowercase().as_str() {
-            "deepseek-v3.2" => ("deepseek_v32", deepseek, vec![true; 61], 163_840),
-            "glm-5" => ("glm_moe_dsa", glm, vec![true; 78], 202_752),
-            "glm-5.2" => ("glm_moe_dsa", glm, periodic_indexers(78, 4, 3), 1 << 20),
-            _ => {
-                let known = Self::NAMES.join(", ");
-                return Err(Error::invalid("model", format_args!("expected one of {known}; got `{name}`")));
-            }
-        };
-        Ok(Self {
+        let model = |model_type: &str, shape, indexer_layers, max_context| Self {
             shape,
+            index_pool: 1,
             indexer_layers,
             max_context: Some(max_context),
             model_type: Some(model_type.to_owned()),
-        })
+        };
+        match name.to_lowercase().as_str() {
+            "deepseek-v3.2" => Ok(model("deepseek_v32", deepseek, vec![true; 61], 163_840)),
+            "glm-5" => Ok(model("glm_moe_dsa", glm, vec![true; 78], 202_752)),
+            "glm-5.2" => Ok(model("glm_moe_dsa", glm, periodic_indexers(78, 4, 3), 1 << 20)),
+            "glm-5.3-flash" => {
+                // Every fourth of its 45 layers is sparse. The others are linear attention.
+                let shape = AttentionShape { rope_dim: 0, scale: softmax_scale(256, 1.0), ..glm };
+                Ok(Self { index_pool: 4, ..model("glm5_next_text", shape, vec![true; 11], 1 << 20) })
+            }
+            _ => {
+                let known = Self::NAMES.join(", ");
+                Err(Error::invalid("model", format_args!("expected one of {known}; got `{name}`")))
+            }
+        }
+    }
+
+    /// [`LayerConfig::new`] with the model's shape and its pool size.
+    pub fn layer_config(&self, topology: Topology, dtype: DType, limits: Limits) -> LayerConfig {
+        LayerConfig { index_pool: self.index_pool, ..LayerConfig::new(topology, self.shape, dtype, limits) }
     }
 
     /// Reads the text of a Hugging Face `config.json`, or its `text_config` if it has one.

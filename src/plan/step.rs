@@ -6,6 +6,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::words::MAX_TABLE_WORDS;
 use super::{Batch, GraphShape, Limits};
+use crate::config::Pooling;
 use crate::error::{Result, ensure, reserve};
 use crate::topology::Topology;
 
@@ -47,7 +48,7 @@ pub(crate) struct Piece {
 }
 
 impl Piece {
-    /// The keys that its last token sees.
+    /// The positions that its last token sees.
     pub fn seq_len(&self) -> usize {
         if self.request.is_some() { self.start_pos + self.len } else { 0 }
     }
@@ -61,9 +62,8 @@ impl Piece {
     }
 
     /// The visible query-key pairs of its first `tokens` tokens.
-    pub fn pairs(&self, tokens: usize) -> u64 {
-        let tokens = tokens as u64;
-        if self.request.is_some() { tokens * self.start_pos as u64 + tokens * (tokens + 1) / 2 } else { 0 }
+    pub fn pairs(&self, tokens: usize, pooling: Pooling) -> u64 {
+        self.request.map_or(0, |_| pooling.pairs(self.start_pos + tokens) - pooling.pairs(self.start_pos))
     }
 
     pub fn part(self, range: Range<usize>) -> Self {

@@ -1,5 +1,7 @@
 //! Slot lists, block tables and block sets, for the runner's metadata and the layer's schedule alike.
 
+use std::ops::Range;
+
 use super::Limits;
 use super::step::{Piece, Step};
 use super::words::count_from;
@@ -16,11 +18,25 @@ impl Step {
         sharding: Sharding<Cache>,
         shard: usize,
     ) {
-        let Some(request) = piece.request else { return };
+        if let Some(request) = piece.request {
+            self.fill_key_slots(slots, request, piece.positions(), sharding, shard);
+        }
+    }
+
+    /// The same for some of a request's keys, counted as `sharding` counts them.
+    #[inline]
+    pub(crate) fn fill_key_slots<Cache>(
+        &self,
+        slots: &mut [i32],
+        request: usize,
+        keys: Range<usize>,
+        sharding: Sharding<Cache>,
+        shard: usize,
+    ) {
         let block_ids = self.block_ids(request);
         let mut rest = slots;
-        for run in sharding.runs(piece.positions()) {
-            let slots = rest.split_off_mut(..run.len).expect("runs cover the piece");
+        for run in sharding.runs(keys) {
+            let slots = rest.split_off_mut(..run.len).expect("runs cover the keys");
             if run.shard == shard {
                 count_from(slots, block_ids[run.column] as usize * sharding.block_rows() + run.offset);
             }

@@ -3,7 +3,7 @@
 //! A put never overwrites, so two layouts under one key would block each other. Stored data depends on these names:
 //! a new value layout takes a new prefix.
 
-use crate::config::{CacheFormat, LayerConfig};
+use crate::config::{CacheFormat, LayerConfig, Pooling};
 use crate::memory::DType;
 use crate::topology::Topology;
 
@@ -16,19 +16,31 @@ pub(crate) struct RowFormats {
     pub dtype: DType,
     pub kv_cache: CacheFormat,
     pub index_cache: CacheFormat,
+    pub index_pooling: Pooling,
 }
 
 impl RowFormats {
     /// vllm-ascend's.
-    pub const UPSTREAM: Self =
-        Self { dtype: DType::Bf16, kv_cache: CacheFormat::Auto, index_cache: CacheFormat::Auto };
+    pub const UPSTREAM: Self = Self {
+        dtype: DType::Bf16,
+        kv_cache: CacheFormat::Auto,
+        index_cache: CacheFormat::Auto,
+        index_pooling: Pooling::NONE,
+    };
 
     pub(super) fn of(config: &LayerConfig) -> Self {
-        Self { dtype: config.dtype, kv_cache: config.kv_cache, index_cache: config.index_cache }
+        Self {
+            dtype: config.dtype,
+            kv_cache: config.kv_cache,
+            index_cache: config.index_cache,
+            index_pooling: config.pooling(),
+        }
     }
 
     fn name(self) -> String {
-        format!("{}-kv.{}-index.{}", self.dtype, self.kv_cache, self.index_cache)
+        let pooling = self.index_pooling;
+        let pools = if pooling.is_on() { format!("-pool{}", pooling.size) } else { String::new() };
+        format!("{}-kv.{}-index.{}{pools}", self.dtype, self.kv_cache, self.index_cache)
     }
 }
 

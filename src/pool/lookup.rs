@@ -22,7 +22,7 @@ pub struct Hit {
     /// The tokens of the leading chunks whose keys all exist.
     pub tokens: usize,
     /// The tokens that need not be computed, beyond those cached locally. One always runs, to produce logits,
-    /// and with draft layers so does the last chunk of the hit.
+    /// and with draft layers so does the last chunk of the hit. With pooled index keys, so does its whole pool.
     pub new_tokens: usize,
     /// What ended the hit, unless that was the prompt's end or `max_model_len`.
     pub miss: Option<Miss>,
@@ -162,6 +162,8 @@ impl KeySpace {
         let end = miss.as_ref().map_or(chunks, |miss| miss.chunk);
         let tokens = if end > first { end * self.chunk_tokens() } else { 0 };
         let usable = self.usable_tokens(tokens).min(prompt.tokens().saturating_sub(1));
+        // The store has no tokens of unfinished pools, so the next step must start where a pool does.
+        let usable = self.formats.index_pooling.finished_tokens(usable);
         let new_tokens = usable.saturating_sub(local_tokens);
         Ok(Hit { tokens, new_tokens, miss })
     }

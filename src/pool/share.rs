@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
-use crate::config::{CacheKind, LayerConfig};
+use crate::config::{CacheKind, LayerConfig, Pooling};
 use crate::error::Result;
 use crate::topology::{Axis, Sharding};
 
 /// One shard of one cache.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Share {
+    pub pooling: Pooling,
     pub sharding: Sharding<()>,
     /// The ranks that together hold one copy of the cache. A rank's place among them is its shard.
     pub axis: Axis,
@@ -23,20 +24,24 @@ impl Share {
             CacheKind::Index => config.index_layout(),
         };
         let shard = config.topology.group(layout.axis, rank).index();
-        Self { sharding: layout.sharding, axis: layout.axis, shard }
+        Self { pooling: layout.pooling, sharding: layout.sharding, axis: layout.axis, shard }
     }
 
     /// Its rows for these positions of a request, counted from its first row of the request.
     pub(super) fn rows(&self, positions: Range<usize>) -> Range<usize> {
-        self.sharding.local_len(self.shard, positions.start)
-            ..self.sharding.local_len(self.shard, positions.end)
+        let all = self.rows_of_all_shards(positions);
+        self.sharding.local_len(self.shard, all.start)..self.sharding.local_len(self.shard, all.end)
     }
 
-    /// Where those rows belong among the positions, counted from the first of them.
+    fn rows_of_all_shards(&self, positions: Range<usize>) -> Range<usize> {
+        self.pooling.keys(positions.start)..self.pooling.keys(positions.end)
+    }
+
+    /// Where those rows belong among all shards' rows for the positions, counted from the first of them.
     pub(super) fn places(&self, positions: Range<usize>) -> Vec<Range<usize>> {
         let mut places = Vec::new();
         let mut start = 0;
-        for run in self.sharding.runs(positions) {
+        for run in self.sharding.runs(self.rows_of_all_shards(positions)) {
             if run.shard == self.shard {
                 places.push(start..start + run.len);
             }

@@ -23,7 +23,7 @@ pub struct KeySpace {
     topology: Topology,
     format: KeyFormat,
     family: Family,
-    formats: RowFormats,
+    pub(super) formats: RowFormats,
     heads: usize,
     pub(crate) layers: Option<usize>,
     pub(super) max_model_len: usize,

@@ -27,6 +27,10 @@ pub(super) fn list_words(setting: &Setting) -> usize {
     };
 
     let mut words = FINGERPRINT_BYTES + tokens * (12 * pcp + 8) + 2 * rows * SLACK_A_TILE;
+    let pool = config.index_pool;
+    if config.pooling().is_on() {
+        words += tokens * (2 * pcp + 8) + 4 * limits.max_requests + SLACK_A_TILE;
+    }
     for scoring in Scoring::ALL.into_iter().filter(|scoring| scoring.is_possible(topology)) {
         let tiles = [(tokens, least_rooms), (graph_tokens, graph_rooms)].map(|(tokens, rooms)| {
             Tiles::fit(tokens, rooms.free - rooms.attention, |held| scoring.bytes(topology, records, held))
@@ -35,7 +39,7 @@ pub(super) fn list_words(setting: &Setting) -> usize {
         let own_rows = if scoring.replicated { rows } else { 0 };
         words += match scoring.in_place {
             true => table(own_rows * pcp, shards, dcp / shards, tiles),
-            false => table(own_rows, 1, dcp, tiles),
+            false => table(own_rows * pool, pool, setting.index.pages_of_whole_block(), tiles),
         };
     }
     for attending in Attending::ALL {

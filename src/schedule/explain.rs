@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::op::{Access, Action, IndexQueries, Op, Stage};
 use super::operand::{Argument, Operand};
-use super::program::{PatternKind, Program};
+use super::program::{PatternKind, Program, Segment};
 use super::strategy::Setting;
 use crate::memory::DType;
 
@@ -50,8 +50,8 @@ pub(crate) enum Detail {
     },
 }
 
-/// The operations of a layer with an indexer, with one stream computing and one carrying.
-pub(super) fn lines(program: &Program, setting: &Setting) -> Vec<Line> {
+/// The operations of `segments`, with one stream computing and one carrying.
+pub(super) fn lines(program: &Program, segments: &[Segment], setting: &Setting) -> Vec<Line> {
     let prices = &setting.prices;
     let mut computed = 0.0;
     let mut carried = 0.0;
@@ -59,7 +59,7 @@ pub(super) fn lines(program: &Program, setting: &Setting) -> Vec<Line> {
     let mut started = vec![(0, 0.0); program.transfers.len()];
     let mut starts = 0;
     let mut lines = Vec::new();
-    for op in program.layer_ops() {
+    for op in segments.iter().flat_map(|&segment| program.ops(segment)) {
         let detail = match &op.action {
             Action::Select(selection) => {
                 computed += prices.indexer(selection.pairs as f64, selection.rows.total_keys as f64);
@@ -136,14 +136,14 @@ fn operand_bytes(operand: Operand, setting: &Setting) -> usize {
             rows * match argument {
                 Argument::KvLatent => activations(shape.latent_dim),
                 Argument::KRope => activations(shape.rope_dim),
-                Argument::IndexKey => activations(shape.index_dim),
+                Argument::IndexKey => activations(config.index_key_width()),
                 Argument::QNope | Argument::Out => activations(config.local_heads() * shape.latent_dim),
                 Argument::QRope => activations(config.local_heads() * shape.rope_dim),
-                Argument::Topk => shape.topk * DType::I32.size(),
+                Argument::Topk => config.topk_columns() * DType::I32.size(),
             }
         }
         Operand::List(entries) | Operand::Table { entries, .. } => entries.len * DType::I32.size(),
         Operand::Workspace(tensor) => tensor.layout.byte_len(),
-        Operand::Cache { .. } => 0,
+        Operand::Cache { .. } | Operand::Tails => 0,
     }
 }

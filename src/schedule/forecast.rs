@@ -2,7 +2,7 @@
 
 use super::explain::{self, Detail, Line};
 use super::op::{Action, Op};
-use super::program::Program;
+use super::program::{Program, Segment};
 use super::strategy::{FINGERPRINT_BYTES, RequestRoutes};
 use super::{Extent, Scheduler};
 use crate::config::LayerConfig;
@@ -112,7 +112,7 @@ impl Preview {
 
     pub fn lines(&mut self, rank: usize) -> Result<Vec<Line>> {
         self.scheduler.lower(&self.step, rank, &[0; FINGERPRINT_BYTES], &mut self.program)?;
-        Ok(explain::lines(&self.program, self.scheduler.setting()))
+        Ok(explain::lines(&self.program, &Segment::LAYER, self.scheduler.setting()))
     }
 
     pub fn forecast(&mut self, rank: usize) -> Result<Forecast> {
@@ -135,16 +135,8 @@ impl Preview {
     /// The same, and the time of a layer that shares an earlier one's top-k.
     #[cfg(feature = "cli")]
     pub fn forecast_with_sharing(&mut self, rank: usize) -> Result<(Forecast, f64)> {
-        use super::program::Segment;
-
         let forecast = self.forecast(rank)?;
-        // Make the program that of a sharing layer. The next question lowers it afresh.
-        let main_write = std::mem::take(self.program.ops_mut(Segment::WriteMain));
-        for segment in Segment::LAYER.into_iter().filter(|each| !Segment::SHARING_LAYER.contains(each)) {
-            self.program.ops_mut(segment).clear();
-        }
-        *self.program.ops_mut(Segment::Write) = main_write;
-        let lines = explain::lines(&self.program, self.scheduler.setting());
+        let lines = explain::lines(&self.program, &Segment::SHARING_LAYER, self.scheduler.setting());
         Ok((forecast, lines.iter().map(|line| line.end_us).fold(0.0, f64::max)))
     }
 }

@@ -17,6 +17,7 @@ mod operand;
 mod program;
 mod records;
 mod strategy;
+mod tails;
 mod time;
 mod verify;
 
@@ -34,11 +35,14 @@ pub use strategy::{RequestRoutes, Route};
 #[cfg(feature = "cli")]
 pub(crate) use time::{MODEL_INDEX_HEADS, MODEL_SLOTS};
 
+use std::ops::Range;
+
 use crate::config::{LayerConfig, Limits};
 use crate::error::{Error, Result, ensure};
 use crate::plan::{MAX_TABLE_WORDS, Step, Words};
 use lower::{Builder, Scratch};
 use strategy::Strategy;
+use tails::Tails;
 
 /// How much of a layer a step needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +57,8 @@ pub(crate) struct Scheduler {
     strategy: Strategy,
     extent: Extent,
     scratch: Scratch,
+    /// None unless the layer writes pooled index keys.
+    tails: Option<Tails>,
     words: Words,
     placed: Vec<usize>,
 }
@@ -65,6 +71,7 @@ impl Scheduler {
             strategy: Strategy::new(&setting)?,
             extent: Extent::WholeLayer,
             scratch: Scratch::new(&setting)?,
+            tails: Tails::new(config)?,
             words: Words::new(capacity::list_words(&setting))?,
             placed: crate::error::reserve(128, "buffers")?,
             setting,
@@ -112,6 +119,18 @@ impl Scheduler {
         Ok(())
     }
 
+    /// Takes note of a step that will run. Refuses one that resumes a pool whose earlier tokens are not kept.
+    pub fn admit(&mut self, step: &Step) -> Result<()> {
+        self.tails.as_mut().map_or(Ok(()), |tails| tails.admit(step))
+    }
+
+    /// Takes note that these positions of a request are filled from elsewhere.
+    pub fn forget_tails(&mut self, block_ids: &[i32], positions: Range<usize>) {
+        if let Some(tails) = &mut self.tails {
+            tails.forget(block_ids, positions);
+        }
+    }
+
     /// Builds `rank`'s program for the step that was last decided.
     pub fn lower(
         &mut self,
@@ -135,6 +154,7 @@ impl Scheduler {
         let mut builder = Builder {
             setting: &self.setting,
             strategy: &self.strategy,
+            tails: self.tails.as_ref(),
             step,
             topology,
             rank: rank % topology.stage_size(),
@@ -146,7 +166,7 @@ impl Scheduler {
         builder.agreement(fingerprint)?;
         match self.extent {
             Extent::WholeLayer => builder.whole_layer(&mut self.scratch)?,
-            Extent::WriteOnly => builder.write_alone()?,
+            Extent::WriteOnly => builder.write_alone(&mut self.scratch)?,
         }
         memory::measure(program);
         memory::place(program, &mut self.placed);

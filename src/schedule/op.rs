@@ -56,6 +56,10 @@ pub(crate) enum Action {
         scales: Tensor,
         source: Operand,
     },
+    PoolKeys {
+        keys: Tensor,
+        tokens: Tensor,
+    },
     WriteSlots {
         pages: Pair,
         rows: Pair,
@@ -75,6 +79,10 @@ pub(crate) enum Action {
         candidates: Tensor,
         scores: Tensor,
         indices: Operand,
+    },
+    ExpandPools {
+        indices: Operand,
+        expansion: Expansion,
     },
     Remap {
         local: Tensor,
@@ -135,6 +143,15 @@ pub(crate) struct ShardScores {
     pub scores: Tensor,
 }
 
+/// The inputs of [`ExpandPools`](crate::backend::ExpandPools).
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Expansion {
+    pub pools: Tensor,
+    pub tail_starts: Span,
+    pub lengths: Span,
+    pub all_full: bool,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Attention {
     pub queries: Pair,
@@ -171,7 +188,9 @@ impl Action {
             | Self::QuantizeKeys { source, .. } => {
                 read(*source);
             }
-            Self::ScatterRows { source, .. } => read((*source).into()),
+            Self::ScatterRows { source, .. }
+            | Self::PoolKeys { tokens: source, .. }
+            | Self::ExpandPools { expansion: Expansion { pools: source, .. }, .. } => read((*source).into()),
             Self::PackInt8 { source: rows, .. } | Self::WriteSlots { rows, .. } => {
                 rows.operands().copied().for_each(read);
             }
@@ -204,9 +223,12 @@ impl Action {
         let mut write = |operand: Operand| visit(Access::Write, operand);
         match self {
             Self::Copy { target, .. } | Self::ScatterRows { target, .. } => write(*target),
-            Self::ListVisible { indices, .. } | Self::MergeCandidates { indices, .. } => write(*indices),
+            Self::ListVisible { indices, .. }
+            | Self::MergeCandidates { indices, .. }
+            | Self::ExpandPools { indices, .. } => write(*indices),
             Self::GatherRows { target, .. }
             | Self::PackInt8 { packed: target, .. }
+            | Self::PoolKeys { keys: target, .. }
             | Self::Remap { local: target, .. }
             | Self::GateLengths { gated: target, .. } => write((*target).into()),
             Self::QuantizeKeys { keys, scales, .. } => {

@@ -113,6 +113,8 @@ pub(crate) enum Operand {
         kind: CacheKind,
         plane: usize,
     },
+    /// The caller's tensor for the tokens of unfinished pools.
+    Tails,
     /// One of the step's lists.
     List(Span),
     /// One of the step's lists, as rows of `columns` entries.

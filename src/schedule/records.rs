@@ -57,7 +57,7 @@ pub(crate) struct CacheRow {
     pub second: Option<Field>,
 }
 
-/// A new token, as the caches store it.
+/// A new token, as the caches store it. For pooled index keys it has its key and gate instead.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct NewToken {
     pub main: CacheRow,
@@ -70,7 +70,12 @@ impl NewToken {
     fn new(config: &LayerConfig, has_indexer: bool) -> Self {
         let mut cursor = Cursor::default();
         let main = cursor.cache_row(&config.main_layout());
-        let index = has_indexer.then(|| cursor.cache_row(&config.index_layout()));
+        let index = has_indexer.then(|| match config.pooling().is_on() {
+            true => {
+                CacheRow { first: cursor.field(config.dtype, None, config.index_key_width()), second: None }
+            }
+            false => cursor.cache_row(&config.index_layout()),
+        });
         Self { main, index, bytes: cursor.bytes }
     }
 }
@@ -123,7 +128,7 @@ impl Output {
     }
 }
 
-/// A shard's best positions for a query.
+/// A shard's best keys for a query.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Candidates {
     pub positions: Field,
@@ -137,6 +142,9 @@ pub(crate) struct Records {
     pub new_main_token: NewToken,
     pub index_query_bytes: usize,
     pub candidates: Candidates,
+    /// The keys that the indexer picks for a query, which are a whole record. Without pools they are its top-k.
+    pub selection: Field,
+    pub selection_bytes: usize,
     /// A row of the top-k, which is a whole record.
     pub indices: Field,
     pub indices_bytes: usize,
@@ -146,6 +154,11 @@ pub(crate) struct Records {
 }
 
 impl Records {
+    /// Whether a selection names pools, and so must be expanded to a row of the top-k.
+    pub fn expands_selection(&self) -> bool {
+        self.selection_bytes < self.indices_bytes
+    }
+
     pub fn new(config: &LayerConfig) -> Self {
         let LayerConfig { shape, dtype, .. } = *config;
         let heads = Some(config.local_heads());
@@ -156,10 +169,14 @@ impl Records {
         let query = Query { nope, rope, bytes: cursor.bytes };
 
         let mut cursor = Cursor::default();
-        let indices = cursor.field(DType::I32, None, shape.topk);
+        let indices = cursor.field(DType::I32, None, config.topk_columns());
         let indices_bytes = cursor.bytes;
-        let scores = cursor.field(DType::F32, None, shape.topk);
-        let candidates = Candidates { positions: indices, scores, bytes: cursor.bytes };
+
+        let mut cursor = Cursor::default();
+        let selection = cursor.field(DType::I32, None, config.selected_keys());
+        let selection_bytes = cursor.bytes;
+        let scores = cursor.field(DType::F32, None, config.selected_keys());
+        let candidates = Candidates { positions: selection, scores, bytes: cursor.bytes };
 
         let plain = IndexQuery::new(config, dtype, dtype);
         let quantised = IndexQuery::new(config, DType::I8, DType::F32);
@@ -168,6 +185,8 @@ impl Records {
             new_main_token: NewToken::new(config, false),
             index_query_bytes: plain.bytes.max(quantised.bytes),
             candidates,
+            selection,
+            selection_bytes,
             indices,
             indices_bytes,
             query,

@@ -64,6 +64,10 @@ fn divide(value: usize, size: usize) -> (usize, usize) {
     }
 }
 
+fn greatest_common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+}
+
 /// How one cache is spread over the ranks that share it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sharding<Cache> {
@@ -123,10 +127,29 @@ impl<Cache> Sharding<Cache> {
         }
     }
 
-    /// The same, for code that serves both caches.
-    pub(crate) fn of_any_cache(self) -> Sharding<()> {
-        let Self { shards, interleave, block_size, block_rows, .. } = self;
-        Sharding { shards, interleave, block_size, block_rows, cache: PhantomData }
+    /// The same for code that serves both caches, counted in rows that each stand for `tokens` positions.
+    ///
+    /// Its pages stay as large as a block's rows allow, since the vendor's operators refuse small ones.
+    pub(crate) fn of_rows(self, tokens: usize) -> Sharding<()> {
+        // A configuration that has not been checked may not divide.
+        let rows = |positions: usize| positions.div_ceil(tokens.max(1));
+        let block_rows = rows(self.block_rows);
+        Sharding {
+            shards: self.shards,
+            interleave: rows(self.interleave),
+            block_size: greatest_common_divisor(self.block_size, block_rows),
+            block_rows,
+            cache: PhantomData,
+        }
+    }
+
+    pub(crate) fn page_rows(&self) -> usize {
+        self.block_size
+    }
+
+    /// How many consecutive rows stay on one shard.
+    pub(crate) fn interleave(&self) -> usize {
+        self.interleave
     }
 
     /// The block ids whose slots all fit int32.

@@ -16,6 +16,8 @@ enum Way {
     Plain,
     TokenSplit,
     NarrowRows,
+    /// Plainly, with pools of four index keys.
+    Pooled,
 }
 
 /// Rank 0's launches and collectives in a layer with an indexer, then in one that shares its top-k.
@@ -38,6 +40,11 @@ fn steady_decode(
         config.topology = config.topology.with_blocks(16, 1).unwrap();
         config.routing.routes = Routes::Auto;
         config.batch_invariant = true;
+    }
+    if way == Way::Pooled {
+        config.topology = config.topology.with_blocks(64, 64).unwrap();
+        config.shape.topk = 2048;
+        config.index_pool = 4;
     }
     let mut trace = Trace::new(config, &[true, false], &[(9, 12), (7, 10)], false, &mut Rng::with_seed(7));
     let graph = Some(GraphShape { requests: 2, tokens: 2, context: 16 });
@@ -89,6 +96,7 @@ fn a_steady_decode_layer_keeps_its_launch_and_collective_counts() {
         ((2, 2, 4), plain, true, Way::Plain, [(13, 3), (10, 3)]),
         ((2, 2, 4), plain, false, Way::Plain, [(35, 3), (32, 3)]),
         ((2, 2, 4), int8, true, Way::Plain, [(26, 3), (14, 3)]),
+        ((1, 1, 1), plain, true, Way::Pooled, [(27, 0), (2, 0)]),
         ((2, 1, 1), plain, true, Way::TokenSplit, [(10, 2), (7, 2)]),
         ((2, 1, 2), plain, true, Way::NarrowRows, [(26, 2), (23, 2)]),
     ];

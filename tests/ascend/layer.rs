@@ -67,7 +67,7 @@ pub fn ties(config: &LayerConfig, package: Package) -> Ties {
 }
 
 /// The least workspace that a layer on these operators takes.
-fn least_workspace(config: &LayerConfig, package: Package) -> usize {
+pub fn least_workspace(config: &LayerConfig, package: Package) -> usize {
     let _emulator = Emulator::start();
     let mut config = *config;
     config.workspace_bytes = Some(0);
@@ -77,7 +77,7 @@ fn least_workspace(config: &LayerConfig, package: Package) -> usize {
 }
 
 /// Serves a trace and checks it against the oracle. Returns the names of the calls that it made.
-fn run(trace: &Trace, package: Package, kernels: bool) -> HashSet<String> {
+pub fn run(trace: &Trace, package: Package, kernels: bool) -> HashSet<String> {
     let (emulator, config) = (Emulator::start(), &trace.config);
     let ranks = ranks(config, package, kernels);
     let served = serve(trace, |rank| ranks.open(rank));
@@ -140,7 +140,7 @@ fn sweep(package: Package, kernels: bool, topologies: &[(usize, usize, usize)]) 
 }
 
 #[track_caller]
-fn assert_called(calls: &HashSet<String>, names: &[&str]) {
+pub fn assert_called(calls: &HashSet<String>, names: &[&str]) {
     let missed: Vec<_> = names.iter().filter(|&&name| !calls.contains(name)).collect();
     assert!(missed.is_empty(), "no trace called {missed:?}");
 }
@@ -232,7 +232,7 @@ fn indexer_shards_select_the_true_best_of_close_scores_by_default() {
 }
 
 /// Serves the steps that have a graph shape by replay, and returns the emulator for a look at what it got.
-fn run_with_graph(trace: &Trace, package: Package, kernels: bool) -> (Emulator, Selections) {
+pub fn run_with_graph(trace: &Trace, package: Package, kernels: bool) -> (Emulator, Selections) {
     let emulator = Emulator::start();
     let ranks = ranks(&trace.config, package, kernels);
     let count = trace.config.topology.stage_size();

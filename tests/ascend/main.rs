@@ -16,6 +16,7 @@ mod loading;
 mod mailbox;
 mod operators;
 mod overlap;
+mod pools;
 mod races;
 mod replays;
 mod rig;

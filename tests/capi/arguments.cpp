@@ -101,6 +101,13 @@ void models()
     EXPECT(count == 3 && layers[0] && layers[2]);
     EXPECT(std::strstr(sfa_model_warnings(model), "index_new_idea: is unknown"));
     sfa_model_destroy(model);
+
+    size_t pool;
+    OK(sfa_model_named("glm-5.3-flash", &model));
+    FAILS(sfa_model_shape(model, &shape), SFA_STATUS_UNSUPPORTED, "sfa_model_shape_and_pool");
+    OK(sfa_model_shape_and_pool(model, &shape, &pool));
+    EXPECT(shape.rope_dim == 0 && shape.topk == 2048 && pool == 4);
+    sfa_model_destroy(model);
     REFUSED(sfa_model_named("gpt", &model), "gpt");
     REFUSED(sfa_model_from_json("\xff", &model), "json");
 }

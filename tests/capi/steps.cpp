@@ -23,7 +23,7 @@ constexpr size_t kPrompt = 37, kBlockSize = 16, kWorkspace = 4 << 20;
 constexpr float kScale = 0.05f;
 
 std::set<std::string> words;
-size_t rope_dim;
+size_t rope_dim, pool;
 SfaTopology *topology;
 SfaStore *store;
 
@@ -36,12 +36,19 @@ float value(size_t position, int head, size_t i)
 // Indexer inputs are chosen so that this is every query's score. It differs between positions.
 float score(size_t position) { return 1 + position * 17 % 41; }
 
+// All of a pool's weight goes to its last token.
+float gate(size_t position) { return 128.0f * (position % pool); }
+
+size_t columns() { return kTopk + pool - 1; }
+
 std::vector<int32_t> expected_topk(size_t position)
 {
-    std::vector<int32_t> keys;
-    for (size_t s = 0; s <= position; ++s) keys.push_back(s);
-    std::sort(keys.begin(), keys.end(), [](int a, int b) { return score(a) > score(b); });
-    keys.resize(kTopk, -1);
+    std::vector<int32_t> lasts, keys;
+    for (size_t s = pool - 1; s <= position; s += pool) lasts.push_back(s);
+    for (size_t s = lasts.size() * pool; s <= position; ++s) keys.push_back(s);
+    std::sort(lasts.begin(), lasts.end(), [](int a, int b) { return score(a) > score(b); });
+    for (size_t i = 0; i < std::min(kTopk, lasts.size() * pool); ++i) keys.push_back(lasts[i / pool] - i % pool);
+    keys.resize(columns(), -1);
     std::sort(keys.begin(), keys.end());
     return keys;
 }
@@ -188,7 +195,7 @@ struct Rank {
                              kIndexHeads,  kIndexDim,  kTopk,   kScale};
         const SfaLimits limits{sizeof limits, kPrompt, 2, 64, 1, 2};
         auto config = sized<SfaLayerConfig>();
-        config.shape = &shape, config.limits = &limits;
+        config.shape = &shape, config.limits = &limits, config.index_pool = pool;
         if (words.count("int8")) config.kv_cache = config.index_cache = SFA_CACHE_INT8;
         if (words.count("split"))
             config.query_split = SFA_QUERY_SPLIT_ON, config.routes = SFA_ROUTES_LEAST_BYTES;
@@ -206,25 +213,31 @@ struct Rank {
         for (SfaCache &cache : caches) {
             OK(sfa_layer_cache_layout(layer, 2, &(cache = sized<SfaCache>())));
             EXPECT((cache.main[0].dtype == SFA_DTYPE_I8) == words.count("int8"));
-            if (&cache != caches) cache.index[0] = cache.index[1] = {};
-            for (SfaTensor *plane : {cache.main, cache.main + 1, cache.index, cache.index + 1})
+            if (&cache != caches) cache.index[0] = cache.index[1] = cache.index_tail = {};
+            for (SfaTensor *plane : {cache.main, cache.main + 1, cache.index, cache.index + 1, &cache.index_tail})
                 allocate(*plane);
         }
+        const size_t key_width = pool > 1 ? 2 * kIndexDim : kIndexDim;
         tensors[0] = tensors[1] = {
             sizeof(SfaTensors),       allocate(kHeads, kLatent), allocate(kHeads, rope_dim),
             allocate(0, kLatent),     allocate(0, rope_dim),     allocate(kIndexHeads, kIndexDim),
-            allocate(0, kIndexDim),   allocate(0, kIndexHeads),  allocate(0, kTopk, SFA_DTYPE_I32),
+            allocate(0, key_width),   allocate(0, kIndexHeads),  allocate(0, columns(), SFA_DTYPE_I32),
             allocate(kHeads, kLatent), {}};
         tensors[1].index_q = tensors[1].index_k = tensors[1].index_weights = {};
         tensors[1].out = allocate(kHeads, kLatent);
     }
 
-    // Returns the positions of this rank's tokens.
-    std::vector<size_t> load(size_t computed, size_t scheduled, SfaGraphShape graph = {}, size_t draft = 0)
+    void plan(size_t computed, size_t scheduled, SfaGraphShape graph = {})
     {
         const SfaRequest request{computed, scheduled, kPrompt, &block, 1, 0};
         const SfaBatch batch{sizeof batch, &request, 1, graph, 0, nullptr};
         OK(sfa_planner_plan(planner, &batch));
+    }
+
+    // Returns the positions of this rank's tokens.
+    std::vector<size_t> load(size_t computed, size_t scheduled, SfaGraphShape graph = {}, size_t draft = 0)
+    {
+        plan(computed, scheduled, graph);
         OK(sfa_layer_load(layer, planner, draft));
         auto metadata = sized<SfaMetadata>();
         OK(sfa_planner_metadata(planner, &metadata));
@@ -271,16 +284,17 @@ struct Rank {
         upload(t.kv_latent, positions, [](size_t x, int, size_t i) { return value(x, -1, i); });
         upload(t.k_rope, positions, [](size_t x, int, size_t i) { return value(x, -1, kLatent + i); });
         upload(t.index_q, positions, [](size_t, int, size_t i) { return i == 0; });
-        upload(t.index_k, positions, [](size_t x, int, size_t i) { return i == 0 ? score(x) : 0; });
+        upload(t.index_k, positions,
+               [](size_t x, int, size_t i) { return i == 0 ? score(x) : i == kIndexDim ? gate(x) : 0; });
         upload(t.index_weights, positions, [](size_t, int, size_t i) { return i == 0; });
         if (graph) OK(sfa_graph_replay(graph));
         if (!graph) forward();
         OK(sfa_layer_synchronize(layer));
 
-        std::vector<int32_t> topk(positions.size() * kTopk);
+        std::vector<int32_t> topk(positions.size() * columns());
         OK(sfa_layer_download(layer, topk.data(), t.topk.data, 4 * topk.size()));
         for (size_t n = 0; n < positions.size(); ++n) {
-            EXPECT(std::is_permutation(&topk[n * kTopk], &topk[n * kTopk] + kTopk,
+            EXPECT(std::is_permutation(&topk[n * columns()], &topk[n * columns()] + columns(),
                                        expected_topk(positions[n]).begin()));
         }
         for (const SfaTensors &each : tensors) {
@@ -330,6 +344,13 @@ struct Rank {
         }
         run(load(0, kPrompt));
         save_and_load();
+        // The store has no tokens of the unfinished pool.
+        if (pool > 1) {
+            EXPECT(kPrompt % pool == 1);
+            plan(kPrompt, 1);
+            REFUSED(sfa_layer_load(layer, planner, 0), "start at 36");
+            run(load(kPrompt - 1, 1));
+        }
 
         const auto main_step = load(kPrompt, 1), draft_step = load(kPrompt + 1, 1, {}, 1);
         OK(sfa_layer_use_draft(layer, 0));
@@ -365,6 +386,7 @@ int main(int argc, char **argv)
 {
     words = {argv + 1, argv + argc};
     rope_dim = words.count("no-rope") ? 0 : 64;
+    pool = words.count("pools") ? 4 : 1;
     const SfaTopologySizes sizes{sizeof sizes, 2, 2, 4, 0, 0, kBlockSize, 4, words.count("split") ? 4u : 0u};
     OK(sfa_topology_create(&sizes, &topology));
     OK(sfa_store_memory(&store));

@@ -48,6 +48,29 @@ fn glm_5_2_has_an_indexer_in_21_layers() {
 }
 
 #[test]
+fn glm_5_3_flash_has_11_sparse_layers_with_pools_of_4() {
+    // The defaults of transformers' Glm5NextTextConfig, and the pool size of zai-org/GLM-5.3-Flash.
+    let kind = |layer| if layer % 4 == 3 { "deepseek_sparse_attention" } else { "linear_attention" };
+    let text = json!({
+        "model_type": "glm5_next_text", "num_hidden_layers": 45, "num_attention_heads": 64, "kv_lora_rank": 512,
+        "qk_nope_head_dim": 256, "qk_rope_head_dim": 0, "index_n_heads": 32, "index_head_dim": 128,
+        "index_topk": 2048, "index_kpool": 4, "index_kpool_always_select_tail": true,
+        "max_position_embeddings": 1_048_576, "indexer_types": vec!["full"; 45],
+        "layer_types": (0..45).map(kind).collect::<Vec<_>>(),
+    });
+    let without = |keys: &[&str]| {
+        let mut text = text.clone();
+        text.as_object_mut().unwrap().retain(|key, _| !keys.contains(&key.as_str()));
+        Model::from_config_json(&json!({"model_type": "glm5_next", "text_config": text}).to_string()).unwrap()
+    };
+    let model = without(&[]);
+    assert_eq!((model.index_pool, model.indexer_layers.len(), model.shape.scale), (4, 11, 0.0625));
+    assert_eq!(model, Model::named("glm-5.3-flash").unwrap());
+    assert_eq!(model, without(&["layer_types", "model_type"]));
+    assert_eq!(without(&["index_kpool"]).index_pool, 16);
+}
+
+#[test]
 fn listed_layer_kinds_override_the_frequency() {
     let pattern = json!({"num_hidden_layers": 4, "index_topk_freq": 2, "index_topk_pattern": "FSSF"});
     assert_eq!(indexers(&read(pattern).unwrap()), [0, 3]);
@@ -68,8 +91,9 @@ fn a_nested_text_config_may_have_rope_width_zero() {
 #[test]
 fn what_cannot_be_served_is_refused_by_name() {
     for (changes, words) in [
-        (json!({"index_kpool": 4}), "pooled index keys (index_kpool = 4)"),
-        (json!({"model_type": "glm5_next_text"}), "pooled index keys (index_kpool = 16)"),
+        (json!({"index_kpool": 3}), "index_topk: must be whole pools of index_kpool = 3"),
+        (json!({"index_kpool": 4096}), "index_kpool: must be from 0 to 128"),
+        (json!({"index_kpool": 4, "index_kpool_always_select_tail": false}), "always_select_tail is false"),
         (json!({"compress_ratios": [0, 4, 128]}), "compress_ratios"),
         (json!({"index_topk": null}), "index_topk: is missing"),
         (json!({"index_topk_frq": 4}), "index_topk_frq: looks like a misspelt `index_topk_freq`"),

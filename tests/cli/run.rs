@@ -11,6 +11,7 @@ use tempfile::tempdir;
 use crate::program::{run, run_with_input};
 
 const SMALL: &str = "tests/data/attention/dsv32_small.safetensors";
+const POOLED: &str = "tests/data/attention/glm_pooled.safetensors";
 const SCALE: &str = "0.15811388300841897";
 
 /// A safetensors file to edit: each tensor's type, shape and bytes.
@@ -62,7 +63,9 @@ impl Tensors {
 
 #[test]
 fn results_match_transformers() {
-    for (file, tokens) in [("dsv32_real_dims", 291), ("dsv32_small", 613), ("glm_long", 1061)] {
+    for (file, tokens) in
+        [("dsv32_real_dims", 291), ("dsv32_small", 613), ("glm_long", 1061), ("glm_pooled", 283)]
+    {
         for (options, limit) in [("--dcp 4", 0.015), ("--dcp 4 --dtype f32", 0.0001), ("--dcp 2", 0.015)] {
             let steps = "--tp 2 --pcp 2 --block-size 16 --chunk 64 --decode 20 --json";
             let report =
@@ -73,6 +76,28 @@ fn results_match_transformers() {
             assert!(report["backend"].as_str().unwrap().starts_with("cpu"));
         }
     }
+}
+
+#[test]
+fn a_pooled_file_says_its_pool_size_or_is_told_it() {
+    let folder = tempdir().unwrap();
+    let (scale, topk) = (("scale", "0.04419417382415922"), ("topk", "32"));
+    let unlabelled = Tensors::read(POOLED).save_with_metadata(folder.path(), "a", &[scale, topk]);
+    run(&format!("run {unlabelled}")).assert_refused(&["metadata index_pool", "--index-pool"]);
+    run(&format!("run {unlabelled} --index-pool 2")).assert_refused(&["topk", "35", "33", "index_pool - 1"]);
+    run(&format!("run {unlabelled} --index-pool 5")).assert_refused(&["topk", "whole pools of 5"]);
+    run(&format!("run {POOLED} --block-size 6")).assert_refused(&["block_size", "whole pools of 4"]);
+    let gateless = Tensors::read(POOLED).without(&["index_gate"]);
+    let gateless = gateless.save_with_metadata(folder.path(), "b", &[scale, topk, ("index_pool", "4")]);
+    run(&format!("run {gateless}")).assert_refused(&["index_gate", "is missing"]);
+
+    let results = folder.path().join("results");
+    let options = format!("--pcp 3 --dcp 3 --chunk 67 --decode 23 --spec 2 --out-dir {}", results.display());
+    assert!(run(&format!("run {unlabelled} --index-pool 4 {options}")).success().contains("283 of 283"));
+    let written = std::fs::read(results.join("a")).unwrap();
+    let header = SafeTensors::read_metadata(&written).unwrap().1;
+    assert_eq!(header.metadata().as_ref().unwrap()["index_pool"], "4");
+    assert_eq!(header.info("topk").unwrap().shape, [283, 35]);
 }
 
 #[test]

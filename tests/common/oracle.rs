@@ -15,6 +15,7 @@ pub struct Activations {
     pub kv_latent: Rows,
     pub k_rope: Rows,
     pub index_q: Rows,
+    /// With pools, each token's key and then its gate.
     pub index_k: Rows,
     pub weights: Rows,
 }
@@ -44,15 +45,22 @@ impl Activations {
             let mut row = || (0..width).map(|_| value()).collect::<Vec<_>>();
             (0..len).map(|_| Tensor::from_f32(config.dtype, &[width], &row()).unwrap().to_f32()).collect()
         };
-        Self {
+        let mut activations = Self {
             q_nope: rows(shape.heads * shape.latent_dim, false),
             q_rope: rows(shape.heads * shape.rope_dim, false),
             kv_latent: rows(shape.latent_dim, false),
             k_rope: rows(shape.rope_dim, false),
             index_q: rows(shape.index_heads * shape.index_dim, ties),
-            index_k: rows(shape.index_dim, ties),
+            index_k: rows(config.index_key_width(), ties),
             weights: rows(shape.index_heads, ties),
+        };
+        // Gates so far apart that each channel takes one token's value, which keeps pooled keys whole.
+        for (position, row) in activations.index_k.iter_mut().enumerate().filter(|_| ties) {
+            let pool = config.index_pool;
+            let spread = |gate: &mut f32| *gate = 128.0 * (*gate * pool as f32 + (position % pool) as f32);
+            row[shape.index_dim..].iter_mut().for_each(spread);
         }
+        activations
     }
 
     /// Takes the keys of `other`'s first `len` tokens, as a request with the same prefix has them.
@@ -75,13 +83,30 @@ impl Activations {
             k_rope: tensor(&self.k_rope, &[shape.rope_dim]),
             indexer: has_indexer.then(|| IndexerTokens {
                 q: tensor(&self.index_q, &[shape.index_heads, shape.index_dim]),
-                key: tensor(&self.index_k, &[shape.index_dim]),
+                key: tensor(&self.index_k, &[config.index_key_width()]),
                 weights: tensor(&self.weights, &[shape.index_heads]),
             }),
         }
     }
 
-    /// Token `t`'s score for each position up to its own.
+    /// The key of a token, or of a pool of them, in the layer's type.
+    fn key(config: &LayerConfig, tokens: &[Vec<f32>]) -> Vec<f32> {
+        if let [token] = tokens {
+            return token.clone();
+        }
+        let width = config.shape.index_dim;
+        let channel = |c: usize| {
+            let peak = tokens.iter().map(|token| token[width + c]).fold(f32::MIN, f32::max);
+            let weight = |token: &Vec<f32>| (f64::from(token[width + c]) - f64::from(peak)).exp();
+            let total: f64 = tokens.iter().map(weight).sum();
+            tokens.iter().map(|token| weight(token) / total * f64::from(token[c])).sum::<f64>() as f32
+        };
+        Tensor::from_f32(config.dtype, &[width], &(0..width).map(channel).collect::<Vec<_>>())
+            .unwrap()
+            .to_f32()
+    }
+
+    /// Token `t`'s score for each position up to its own, or for each pool that ends there or before.
     pub fn scores(&self, config: &LayerConfig, t: usize) -> Vec<f64> {
         let width = config.shape.index_dim;
         let stored = |row: &[f32]| match config.index_cache {
@@ -92,17 +117,18 @@ impl Activations {
         let score = |key: Vec<f32>| {
             q.chunks(width).zip(&self.weights[t]).map(|(q, &w)| f64::from(w) * dot(q, &key).max(0.0)).sum()
         };
-        self.index_k[..=t].iter().map(|key| score(stored(key))).collect()
+        let pools = self.index_k[..=t].chunks_exact(config.index_pool);
+        pools.map(|tokens| score(stored(&Self::key(config, tokens)))).collect()
     }
 
     /// Token `t`'s best positions, ascending. Ties go to the earlier one.
     pub fn topk(&self, config: &LayerConfig, t: usize) -> Vec<i32> {
         let scores = self.scores(config, t);
-        let mut order: Vec<i32> = (0..=t as i32).collect();
+        let mut order: Vec<i32> = (0..scores.len() as i32).collect();
         order.sort_by(|&a, &b| scores[b as usize].partial_cmp(&scores[a as usize]).unwrap());
-        order.truncate(config.shape.topk);
+        order.truncate(config.shape.topk / config.index_pool);
         order.sort_unstable();
-        order
+        positions_of(config, t, &order)
     }
 
     /// Token `t`'s output over `selected`, all heads in a row.
@@ -128,6 +154,12 @@ impl Activations {
         };
         (0..shape.heads).flat_map(head).collect()
     }
+}
+
+/// The positions of some keys, and those of token `t`'s unfinished pool.
+pub fn positions_of(config: &LayerConfig, t: usize, keys: &[i32]) -> Vec<i32> {
+    let (pool, seen) = (config.index_pool as i32, t as i32 + 1);
+    keys.iter().flat_map(|key| key * pool..(key + 1) * pool).chain(seen - seen % pool..seen).collect()
 }
 
 /// The valid entries of a top-k row, ascending. They must come first, and be distinct.

@@ -8,7 +8,7 @@ use ascend_sfa::memory::{Buffer, DType, Tensor, View};
 use ascend_sfa::plan::{CacheFormat, Cost, Planner};
 
 use super::Parts;
-use super::oracle::{Activations, Rows, as_set, assert_close};
+use super::oracle::{Activations, Rows, as_set, assert_close, positions_of};
 use super::trace::{Calls, Step, Trace};
 
 /// What one of a rank's tokens is.
@@ -171,7 +171,7 @@ impl<'t> Runner<'t> {
             tensor(|all| &all.kv_latent, &[shape.latent_dim], 0),
             tensor(|all| &all.k_rope, &[shape.rope_dim], 0),
             tensor(|all| &all.index_q, &[shape.index_heads, shape.index_dim], 0),
-            tensor(|all| &all.index_k, &[shape.index_dim], 0),
+            tensor(|all| &all.index_k, &[config.index_key_width()], 0),
             tensor(|all| &all.weights, &[shape.index_heads], 0),
         ]
     }
@@ -182,7 +182,7 @@ impl<'t> Runner<'t> {
         let filled = |dtype, shape: &[usize], value| {
             Tensor::from_f32(dtype, shape, &vec![value; shape.iter().product()])
         };
-        let topk = filled(DType::I32, &[tokens, config.shape.topk], -7.0)?;
+        let topk = filled(DType::I32, &[tokens, config.topk_columns()], -7.0)?;
         let out = filled(config.dtype, &[tokens, config.local_heads(), config.shape.latent_dim], f32::NAN)?;
         Ok((OnDevice::new(&mut self.layer, &topk)?, OnDevice::new(&mut self.layer, &out)?))
     }
@@ -239,7 +239,7 @@ pub enum Ties {
 /// Checks every token of every rank against the oracle, and that all its holders selected the same.
 pub fn check(trace: &Trace, ranks: Vec<Result<Vec<Served>>>, ties: Ties) -> Selections {
     let (config, mut selections, mut outputs) = (&trace.config, Selections::new(), HashMap::new());
-    let (width, topk) = (config.local_heads() * config.shape.latent_dim, config.shape.topk);
+    let (width, topk) = (config.local_heads() * config.shape.latent_dim, config.topk_columns());
     for (rank, steps) in ranks.into_iter().enumerate() {
         for (step, served) in trace.steps.iter().zip(steps.unwrap()) {
             for (layer, (out, indices)) in served.layers.iter().enumerate() {
@@ -296,9 +296,12 @@ fn check_selection(
         Ties::Within(slack) => slack,
     };
     let scores = layer.scores(&trace.config, position);
-    assert_eq!(set.len(), scores.len().min(trace.config.shape.topk), "{what:?}");
-    let worst_kept = set.iter().map(|&s| scores[s as usize]).fold(f64::INFINITY, f64::min);
-    let left_out = scores.iter().zip(0..).filter(|(_, s)| set.binary_search(s).is_err());
+    let pool = trace.config.index_pool;
+    let count = scores.len().min(trace.config.shape.topk / pool);
+    let kept: Vec<_> = set.iter().step_by(pool).take(count).map(|first| first / pool as i32).collect();
+    assert_eq!((kept.len(), set), (count, &positions_of(&trace.config, position, &kept)[..]), "{what:?}");
+    let worst_kept = kept.iter().map(|&s| scores[s as usize]).fold(f64::INFINITY, f64::min);
+    let left_out = scores.iter().zip(0..).filter(|(_, s)| kept.binary_search(s).is_err());
     let best_left = left_out.map(|(&score, _)| score).fold(f64::NEG_INFINITY, f64::max);
     let largest = scores.iter().fold(1.0f64, |largest, score| largest.max(score.abs()));
     assert!(best_left <= worst_kept + slack * largest, "{what:?}: kept {worst_kept}, left out {best_left}");

@@ -46,6 +46,12 @@ fn topology() -> impl Strategy<Value = Topology> {
     })
 }
 
+/// The same with blocks for pools of `pool` tokens. A replicated indexer cache takes any interleave.
+fn with_room_for_pools(topology: Topology, pool: usize) -> Topology {
+    let stretch = if topology.indexer_shards() > 1 || topology.interleave() > 1 { pool } else { 1 };
+    topology.with_blocks(topology.block_size() * pool, topology.interleave() * stretch).unwrap()
+}
+
 fn shape() -> impl Strategy<Value = AttentionShape> {
     let attention = (1..=2usize, select(&[1, 3, 8, 17][..]), select(&[0, 1, 4][..]));
     let indexer =
@@ -92,12 +98,15 @@ pub fn config() -> impl Strategy<Value = LayerConfig> {
     );
     // The bound in eighths of the least, or the default.
     let workspace = prop::option::weighted(0.6, select(&[8, 8, 9, 12, 16, 24, 40, 80][..]));
-    (topology(), shape(), types, policies, hardware(), 0..=3usize, workspace).prop_map(
-        |(topology, shape, (dtype, kv_cache, index_cache), policies, hardware, drafts, workspace)| {
+    let pool = select(&[1, 1, 1, 1, 1, 1, 2, 3, 4, 8][..]);
+    (topology(), shape(), pool, types, policies, hardware(), 0..=3usize, workspace).prop_map(
+        |(topology, shape, pool, (dtype, kv_cache, index_cache), policies, hardware, drafts, workspace)| {
             let mut limits = Limits::new(300, 8, 200);
             limits.speculative_tokens = drafts;
-            let shape = AttentionShape { heads: shape.heads * topology.tp(), ..shape };
-            let mut config = LayerConfig::new(topology, shape, dtype, limits);
+            let topk = shape.topk.next_multiple_of(pool);
+            let shape = AttentionShape { heads: shape.heads * topology.tp(), topk, ..shape };
+            let mut config = LayerConfig::new(with_room_for_pools(topology, pool), shape, dtype, limits);
+            config.index_pool = pool;
             let (routes, query_split, token_split, batch_invariant) = policies;
             config.kv_cache = kv_cache;
             config.index_cache = index_cache;

@@ -8,6 +8,7 @@ mod cluster;
 mod common;
 mod failures;
 mod field_faults;
+mod pools;
 mod properties;
 mod quantised_queries;
 #[path = "../common/spawn.rs"]

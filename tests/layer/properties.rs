@@ -13,12 +13,12 @@ use crate::common::ranks::{Ties, check, serve};
 use crate::common::trace::{Step, Trace};
 use crate::common::{self, host_ranks, least_workspace};
 
-const CASES: u32 = 700;
+const CASES: u32 = 1100;
 
 /// The same requests on one rank, each in one step.
 fn on_one_rank(trace: &Trace) -> Trace {
     let mut single = trace.clone();
-    single.config.topology = Topology::new(1, 1, 1).unwrap();
+    single.config.topology = Topology::new(1, 1, 1).unwrap().with_blocks(120, 120).unwrap();
     single.config.workspace_bytes = None;
     single.num_blocks = single.sequences.len();
     single.sequences.iter_mut().zip(0..).for_each(|(sequence, block)| sequence.blocks = vec![block]);
@@ -132,7 +132,9 @@ fn the_random_traces_have_every_operation_and_repeat_each_collective_in_tiles_or
     }
     let rarer =
         ["indexer keys", "indexer queries", "top-k of moved queries", "merged results", "gate_lengths"];
-    for name in rarer.into_iter().chain(["attend to own selection", "scatter_rows", "pack_index_queries"]) {
+    let operations =
+        ["attend to own selection", "scatter_rows", "pack_index_queries", "pool_keys", "expand_pools"];
+    for name in rarer.into_iter().chain(operations) {
         assert!(once.contains(name), "no step has `{name}`");
     }
 }
@@ -158,10 +160,11 @@ proptest! {
         let ranks = serve(&trace, host_ranks(&trace.config.topology, common::cpu));
         for (index, step) in trace.steps.iter().enumerate() {
             // A captured step cannot know which rows are short.
-            let needs_scoring = |&visible: &usize| step.graph.is_some() || visible > trace.config.shape.topk;
+            let pool = trace.config.index_pool;
+            let needs_scoring = |&keys: &usize| step.graph.is_some() || keys > trace.config.shape.topk / pool;
             let real = step.entries.iter().filter(|entry| entry.sequence.is_some());
             let visible = real.flat_map(|entry| entry.computed + 1..=entry.computed + entry.scheduled);
-            let pairs: usize = visible.filter(needs_scoring).sum();
+            let pairs: usize = visible.map(|tokens| tokens / pool).filter(needs_scoring).sum();
             let scored: u64 = ranks.iter().map(|steps| steps.as_ref().unwrap()[index].cost.scored_pairs).sum();
             prop_assert_eq!(scored, pairs as u64, "{:?}", step);
         }

@@ -28,6 +28,20 @@ fn four_npus_match_transformers() {
 }
 
 #[test]
+fn four_npus_select_the_pools_that_transformers_does() {
+    let line = format!(
+        "run tests/data/attention/glm_pooled.safetensors {FOUR_RANKS} --chunk 67 --decode 23 --spec 2"
+    );
+    for (options, kernels) in
+        [("--block-size 32", true), ("--block-size 64 --interleave 4 --indexer-shards 0", false)]
+    {
+        let arguments: Vec<_> = line.split(' ').chain(options.split(' ')).collect();
+        let printed = run(&arguments, Package::V035, kernels, &[]).success();
+        assert!(printed.contains("  matches; the same top-k set in 283 of 283 tokens"), "{printed}");
+    }
+}
+
+#[test]
 fn a_wrong_operator_does_not_match() {
     let finished = serve("", Package::V035, true, &[("WRONG", "aclnnSparseFlashAttentionVllm")]);
     assert!(finished.status == 1 && finished.stdout.contains("MISMATCH"), "{finished:?}");

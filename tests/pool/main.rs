@@ -14,6 +14,7 @@ mod keys;
 mod lookup;
 mod mooncake;
 mod npu;
+mod pooled_keys;
 mod portable;
 mod prefix;
 mod processes;

@@ -96,7 +96,7 @@ pub(crate) struct Planes {
 
 fn is_short_sequence(value: Any<'_, '_>) -> bool {
     let is_sequence = value.is_instance_of::<PyTuple>() || value.is_instance_of::<PyList>();
-    is_sequence && value.len().is_ok_and(|len| len <= 2)
+    is_sequence && value.len().is_ok_and(|len| len <= 3)
 }
 
 impl Planes {
@@ -109,7 +109,7 @@ impl Planes {
             require!(
                 is_short_sequence(&planes),
                 name,
-                "expected a tuple of at most 2 tensors, got {}",
+                "expected a tuple of at most 3 tensors, got {}",
                 got()
             );
             // A runner may keep a rope tensor of width 0.

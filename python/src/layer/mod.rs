@@ -88,7 +88,7 @@ impl Layer {
         })
     }
 
-    /// One layer's caches for `num_blocks` block ids: zeroed tensors `[pages,block_size,1,W]` on its device.
+    /// One layer's caches for `num_blocks` block ids: zeroed tensors `[pages,rows,1,W]` on its device.
     #[pyo3(signature = (num_blocks, *, has_indexer=true, library="torch"))]
     fn allocate_cache<'py>(
         &self,

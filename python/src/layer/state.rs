@@ -96,7 +96,7 @@ impl Shared {
 
     /// The caller's `topk`, or a new one with as many rows as `q`.
     pub fn topk(&self, py: Python<'_>, given: Option<Any<'_, '_>>, q: &Operand) -> PyResult<Operand> {
-        let made = || self.result(py, q, DType::I32, &[q.shape()[0], 1, self.config.shape.topk], -1);
+        let made = || self.result(py, q, DType::I32, &[q.shape()[0], 1, self.config.topk_columns()], -1);
         given.map_or_else(|| arguments::topk(&made()?), arguments::topk)
     }
 

@@ -3,8 +3,11 @@
 use std::sync::Arc;
 
 use super::splits::StepSplits;
-use super::{Options, attend, glue, installation, limits, movement, scratch, select};
-use crate::backend::{Attend, Backend, MergeCandidates, MergePartials, Select, Shard, Support, sealed};
+use super::{Options, attend, glue, installation, limits, movement, pools, scratch, select};
+use crate::backend::{
+    Attend, Backend, ExpandPools, MergeCandidates, MergePartials, Select, Shard, Support, check_pool_keys,
+    sealed,
+};
 use crate::cann::{Job, Memory, Queue, Scratch, StepRecord};
 use crate::config::{CacheFormat, LayerConfig, MAX_TOPK, packed_row_bytes};
 use crate::error::{Result, ensure, ensure_size};
@@ -100,6 +103,16 @@ impl sealed::Sealed for Ascend {
     fn select_quantized(&mut self, op: &Select<'_>, q_scales: View<'_>) -> Result<()> {
         op.check_quantized(q_scales, self.device())?;
         self.select_with(op, Some(q_scales))
+    }
+
+    fn pool_keys(&mut self, keys: View<'_>, tokens: View<'_>) -> Result<()> {
+        check_pool_keys(keys, tokens, self.device())?;
+        self.job(keys, |job| pools::pool_keys(job, keys.into(), tokens.into()))
+    }
+
+    fn expand_pools(&mut self, op: &ExpandPools<'_>) -> Result<()> {
+        op.check(self.device())?;
+        self.job(op.indices, |job| pools::expand_pools(job, op))
     }
 
     fn gate_lengths(&mut self, gated: View<'_>, lengths: View<'_>, first: View<'_>) -> Result<()> {

@@ -16,12 +16,12 @@ fn index_kernels<'a>(job: &Job<'a>, topk: usize) -> Option<&'a Kernels> {
     job.libraries().kernels.as_ref().ok().filter(|kernels| kernels.serve_topk(topk))
 }
 
-fn tokens_in_tile(tokens: usize, bytes_each: usize) -> usize {
+pub fn tokens_in_tile(tokens: usize, bytes_each: usize) -> usize {
     (TILE_BYTES / bytes_each).clamp(1, tokens)
 }
 
 /// Calls `work` for each tile of axis 0 of `shape`, with a temporary of the tile's shape for each type.
-fn in_tiles<const N: usize>(
+pub fn in_tiles<const N: usize>(
     job: &mut Job<'_>,
     shape: &[usize],
     types: [Type; N],

@@ -8,7 +8,7 @@ use crate::cann::{
     AttentionCall, IndexerCall, Job, Operators, Origin, PackedAttention, PagedRows, QuantIndexer, Softmax,
     Type, installed,
 };
-use crate::config::{CacheFormat, LayerConfig, QUANT_GROUP, TokenSplit};
+use crate::config::{CacheFormat, LayerConfig, MAX_CALL_HEADS, QUANT_GROUP, TokenSplit};
 use crate::error::{Error, Result};
 use crate::memory::DType;
 
@@ -17,7 +17,6 @@ pub const MAX_COUNT: usize = 1 << 24;
 const LATENT_DIM: usize = 512;
 const ROPE_DIM: usize = 64;
 const INDEX_DIM: usize = 128;
-pub const MAX_HEADS: usize = 128;
 const MAX_INDEX_HEADS: usize = 64;
 
 /// The remedy where an operator package is lacking or too old.
@@ -42,6 +41,22 @@ pub fn whole_groups(width: usize) -> Result<()> {
 fn pages(block_size: usize) -> Result<()> {
     let holds = block_size.is_multiple_of(16) && block_size <= 1024;
     require(holds, format_args!("block_size {block_size}"), "use a multiple of 16, up to 1024")
+}
+
+/// Pools make the indexer cache's pages smaller than the block size.
+fn pooled_pages(config: &LayerConfig) -> Result<()> {
+    let cache = config.index_layout();
+    let pool = cache.pooling.size;
+    let block_size = config.topology.block_size();
+    let keys = cache.sharding.block_rows();
+    require(
+        keys.is_multiple_of(16),
+        format_args!("block_size {block_size} with pools of {pool} index keys"),
+        format_args!(
+            "a block then has {keys} keys on a rank, but the indexer takes multiples of 16; use a multiple of {}",
+            16 * pool
+        ),
+    )
 }
 
 fn fixed_width(name: &str, width: usize, only: usize) -> Result<()> {
@@ -92,8 +107,8 @@ pub fn attention_heads(operators: &Operators, sizes: &AttentionSizes) -> Result<
         0 => require(origin == Origin::Renamed, "rope_dim 0 with these operators", newer_package(operators))?,
         _ => fixed_width("rope_dim", rope_dim, ROPE_DIM)?,
     }
-    let remedy = format_args!("its operators take {MAX_HEADS}; raise TP, or lower DCP");
-    require(heads <= MAX_HEADS, format_args!("attention over {heads} heads at once"), remedy)?;
+    let remedy = format_args!("its operators take {MAX_CALL_HEADS}; raise TP, or lower DCP");
+    require(heads <= MAX_CALL_HEADS, format_args!("attention over {heads} heads at once"), remedy)?;
     require(
         !lse || origin != Origin::BuiltIn,
         "log-sum-exp from CANN's built-in attention, which DCP needs,",
@@ -136,8 +151,8 @@ impl IndexerSizes {
         Self {
             heads: config.shape.index_heads,
             width: config.shape.index_dim,
-            topk: config.shape.topk,
-            block_size: config.topology.block_size(),
+            topk: config.selected_keys(),
+            block_size: config.index_layout().sharding.page_rows(),
             int8: format == CacheFormat::Int8,
             scores: false,
         }
@@ -185,8 +200,13 @@ pub fn accept(job: &mut Job<'_>, config: &LayerConfig, options: Options) -> Resu
     attention_heads(operators, &attention)?;
     if config.token_split == TokenSplit::On {
         let what = format_args!("the token split of {} heads", shape.heads);
-        require(shape.heads <= MAX_HEADS, what, format_args!("its operators take {MAX_HEADS}; turn it off"))?;
+        require(
+            shape.heads <= MAX_CALL_HEADS,
+            what,
+            format_args!("its operators take {MAX_CALL_HEADS}; turn it off"),
+        )?;
     }
+    pooled_pages(config)?;
     indexer(operators, &IndexerSizes::of(config, config.index_cache))?;
     if job.libraries().kernels.is_err() {
         built_in_merge(topology.dcp(), shape.latent_dim)?;

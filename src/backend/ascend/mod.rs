@@ -21,6 +21,7 @@ mod movement;
 #[allow(unsafe_code)]
 mod npu;
 mod paged;
+mod pools;
 mod scratch;
 mod select;
 mod splits;

@@ -4,8 +4,9 @@
 
 use super::glue::TILE_BYTES;
 use super::limits::{self, AttentionSizes, Indexer, IndexerSizes};
+use super::pools::expansion_bytes;
 use crate::cann::{Libraries, Operators, Origin, PIECE_BYTES, ScratchSize, WorkSplit};
-use crate::config::{CacheFormat, LayerConfig};
+use crate::config::{CacheFormat, LayerConfig, MAX_CALL_HEADS};
 use crate::error::Result;
 use crate::memory::DType;
 
@@ -30,7 +31,7 @@ pub fn size(libraries: &Libraries, config: &LayerConfig, workspace_bytes: usize)
     let mut workspace = SPARSE_WORKSPACE.max(UTILITY_WORKSPACE);
     // A call has the rank's own heads, those of its DCP group, or with the token split all.
     let head_counts = [config.local_heads(), config.local_heads() * topology.dcp_head_groups(), shape.heads];
-    for heads in head_counts.into_iter().filter(|&heads| heads <= limits::MAX_HEADS) {
+    for heads in head_counts.into_iter().filter(|&heads| heads <= MAX_CALL_HEADS) {
         temporaries = temporaries.max(attention(operators, config, heads, tokens, workspace_bytes)?);
         if may_unpack_cache(operators, config, heads) {
             workspace = SPARSE_WORKSPACE + UNPACKED_CACHE;
@@ -43,15 +44,27 @@ pub fn size(libraries: &Libraries, config: &LayerConfig, workspace_bytes: usize)
     {
         temporaries = temporaries.max(unquantised);
     }
-    if !libraries.kernels.as_ref().is_ok_and(|kernels| kernels.serve_topk(shape.topk)) {
+    if !libraries.kernels.as_ref().is_ok_and(|kernels| kernels.serve_topk(config.topk_columns())) {
         // No tile is larger than its step: 32 bytes for each candidate, or an f32 for each partial value.
-        let widest = (32 * shape.topk).max(2 * WORD * shape.heads * shape.latent_dim);
+        let widest = (32 * config.topk_columns()).max(2 * WORD * shape.heads * shape.latent_dim);
         let whole_step = (tokens * topology.dcp().max(2)).saturating_mul(widest);
-        temporaries = temporaries.max(whole_step.min(TILE_BYTES) + shape.topk * WORD);
+        temporaries = temporaries.max(whole_step.min(TILE_BYTES) + config.topk_columns() * WORD);
+    }
+    if config.pooling().is_on() {
+        temporaries = temporaries.max(pooling(config, tokens));
     }
 
-    let iota_len = shape.topk.max(tokens + 1).max(topology.dcp());
+    let iota_len = (config.topk_columns() + 1).max(tokens + 1).max(topology.dcp());
     Ok(ScratchSize { temporaries: temporaries + ROUNDING, workspace, iota_len })
+}
+
+/// Three f32 copies of the keys that are pooled, or the expansion of the selected pools. Both work in tiles.
+fn pooling(config: &LayerConfig, tokens: usize) -> usize {
+    let staged_tokens = tokens + config.index_pool * config.limits.max_requests;
+    let columns = config.topk_columns();
+    let whole_step =
+        (staged_tokens * 3 * WORD * config.shape.index_dim).max(tokens * expansion_bytes(columns));
+    whole_step.min(TILE_BYTES) + columns * WORD
 }
 
 fn may_unpack_cache(operators: &Operators, config: &LayerConfig, heads: usize) -> bool {
@@ -78,7 +91,7 @@ fn attention(
     let padded = limits::attention_heads(operators, &AttentionSizes::of(config, heads))?;
     let query_bytes = (shape.latent_dim + shape.rope_dim) * config.dtype.size();
     let out_bytes = shape.latent_dim * config.dtype.size();
-    let all_staged = padded * (query_bytes + out_bytes + 2 * WORD) + shape.topk * WORD;
+    let all_staged = padded * (query_bytes + out_bytes + 2 * WORD) + config.topk_columns() * WORD;
     if heads > config.local_heads() {
         // Other ranks' heads lie in the workspace, queries and results alike.
         return Ok(tokens.min(workspace_bytes / (heads * (query_bytes + out_bytes))) * all_staged);
@@ -101,13 +114,13 @@ fn selection(
     let mut sizes = IndexerSizes::of(config, format);
     let (_, mut heads) = limits::indexer(operators, &sizes)?;
     // The results, which may be fields of the workspace's records.
-    let mut token_bytes = shape.topk * WORD;
+    let mut token_bytes = config.selected_keys() * WORD;
     sizes.scores = true;
     if topology.indexer_shards() > 1
         && let Ok((indexer, scoring_heads)) = limits::indexer(operators, &sizes)
     {
         heads = heads.max(scoring_heads);
-        token_bytes += shape.topk * WORD;
+        token_bytes += config.selected_keys() * WORD;
         if indexer == Indexer::Plain {
             // Each query gets a block table of its own.
             token_bytes += limits.max_model_len.div_ceil(topology.block_size()) * WORD;

@@ -3,6 +3,7 @@
 mod mailbox;
 mod merge;
 mod movement;
+mod pools;
 mod quantize;
 mod queries;
 mod scratch;
@@ -16,7 +17,10 @@ pub(crate) use softmax::settle_head;
 
 use self::mailbox::Mailbox;
 use self::scratch::Scratch;
-use super::{Attend, Backend, MainKeys, MergeCandidates, MergePartials, Select, Shard, Support, sealed};
+use super::{
+    Attend, Backend, ExpandPools, MainKeys, MergeCandidates, MergePartials, Select, Shard, Support,
+    check_pool_keys, sealed,
+};
 use crate::config::LayerConfig;
 use crate::error::{Result, ensure};
 use crate::memory::{Buffer, Device, View};
@@ -68,6 +72,15 @@ impl<A: Algorithms> sealed::Sealed for Host<A> {
     fn select_quantized(&mut self, op: &Select<'_>, q_scales: View<'_>) -> Result<()> {
         op.check_quantized(q_scales, Device::Host)?;
         self.select_checked(op, Some(q_scales))
+    }
+
+    fn pool_keys(&mut self, keys: View<'_>, tokens: View<'_>) -> Result<()> {
+        check_pool_keys(keys, tokens, Device::Host)?;
+        pools::pool_keys(&mut self.scratch, keys, tokens)
+    }
+
+    fn expand_pools(&mut self, op: &ExpandPools<'_>) -> Result<()> {
+        op.check(Device::Host).and_then(|()| pools::expand_pools(&mut self.scratch, op))
     }
 
     fn gate_lengths(&mut self, gated: View<'_>, lengths: View<'_>, first: View<'_>) -> Result<()> {

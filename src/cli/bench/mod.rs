@@ -95,8 +95,11 @@ pub(super) fn run(args: Args, out: &mut dyn Write) -> anyhow::Result<()> {
     if let Some(path) = &args.calibrate {
         return calibrate::run(&args, path, out);
     }
-    let config =
-        args.layer.config(args.topology.topology()?, options::model(&args.model)?.shape, args.limits()?)?;
+    let config = args.layer.config(
+        args.topology.topology()?,
+        (&options::model(&args.model)?).into(),
+        args.limits()?,
+    )?;
     let length = config.limits.max_model_len;
     let mut cluster = args.backend.start(config, std::iter::repeat_n(length, args.batch))?;
     let mut synthetic = Synthetic::new(&config);

@@ -148,7 +148,7 @@ impl Args {
 
     fn candidate(&self, model: &Model, topology: Topology) -> Result<Candidate> {
         let limits = Limits::new(self.prefill_tokens().max(self.batch), self.batch, self.context);
-        let config = self.layer.config(topology, model.shape, limits)?;
+        let config = self.layer.config(topology, model.into(), limits)?;
         let obstacles = obstacles::list(model, &config);
         Ok(Candidate {
             tp: topology.tp(),

@@ -26,7 +26,7 @@ pub(super) fn write(
 }
 
 fn write_question(args: &Args, model: &Model, out: &mut dyn Write) -> Result<()> {
-    let shape = options::describe_shape(&model.shape);
+    let shape = options::LayerSizes::from(model);
     let layers = model.indexer_layers.len();
     let indexers = model.indexer_layers.iter().filter(|&&has_indexer| has_indexer).count();
     writeln!(out, "{}: {shape}; {layers} layers, {indexers} with an indexer", args.model.display())?;

@@ -5,6 +5,7 @@ mod compare;
 mod glue;
 mod keys;
 mod movement;
+mod pools;
 mod report;
 mod trial;
 
@@ -109,10 +110,11 @@ fn check_devices(named: &[u32], count: u32) -> Result<()> {
 }
 
 pub(super) fn run(args: Args, out: &mut dyn Write) -> anyhow::Result<()> {
-    let checks: Vec<_> = [movement::checks(), keys::checks(), glue::checks(), collectives::checks()]
-        .into_iter()
-        .flatten()
-        .collect();
+    let checks: Vec<_> =
+        [movement::checks(), keys::checks(), pools::checks(), glue::checks(), collectives::checks()]
+            .into_iter()
+            .flatten()
+            .collect();
     let only = args.only.unwrap_or_default();
     if !checks.iter().any(|check| check.name.contains(&only)) {
         return Err(crate::Error::invalid("--only", format_args!("no check has `{only}` in its name")).into());

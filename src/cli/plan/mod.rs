@@ -12,9 +12,9 @@ use std::path::PathBuf;
 use anyhow::Context;
 
 use super::json;
-use super::options::{self, DEFAULT_MODEL, LayerArgs, MODEL_HELP};
+use super::options::{self, DEFAULT_MODEL, LayerArgs, LayerSizes, MODEL_HELP};
 use super::output::write_json;
-use crate::plan::{AttentionShape, Planner};
+use crate::plan::Planner;
 use input::{Input, Step};
 
 #[derive(clap::Args)]
@@ -53,12 +53,12 @@ enum View {
 }
 
 pub(super) fn run(args: Args, out: &mut dyn Write) -> anyhow::Result<()> {
-    let shape = options::model(&args.model)?.shape;
+    let sizes = LayerSizes::from(&options::model(&args.model)?);
     let objects = json::read_objects(&args.file)?;
     let inputs = objects.iter().map(Input::read).collect::<Result<Vec<_>, _>>()?;
     // A fault in any batch is reported before the first result, so that output is whole or absent.
     let prepare =
-        |(input, object): (_, &json::Object)| args.prepare(input, shape).with_context(|| object.place());
+        |(input, object): (_, &json::Object)| args.prepare(input, sizes).with_context(|| object.place());
     let views = inputs.iter().zip(&objects).map(prepare).collect::<Result<Vec<_>, _>>()?;
     for (index, ((step, view), input)) in views.iter().zip(&inputs).enumerate() {
         if !args.json {
@@ -72,11 +72,11 @@ pub(super) fn run(args: Args, out: &mut dyn Write) -> anyhow::Result<()> {
             View::Cost(report) if args.json => write_json(out, report)?,
             View::Explanation(report) if args.json => write_json(out, report)?,
             View::Cost(report) => {
-                args.write_layer(step, shape, out)?;
+                args.write_layer(step, sizes, out)?;
                 report.write(out)?;
             }
             View::Explanation(report) => {
-                args.write_layer(step, shape, out)?;
+                args.write_layer(step, sizes, out)?;
                 report.write(out)?;
             }
         }
@@ -85,19 +85,19 @@ pub(super) fn run(args: Args, out: &mut dyn Write) -> anyhow::Result<()> {
 }
 
 impl Args {
-    fn write_layer(&self, step: &Step<'_>, shape: AttentionShape, out: &mut dyn Write) -> anyhow::Result<()> {
-        let types = options::describe_types(&self.layer.config(step.topology, shape, step.limits)?);
-        Ok(writeln!(out, "one layer of {}, {types}\n", options::describe_shape(&shape))?)
+    fn write_layer(&self, step: &Step<'_>, sizes: LayerSizes, out: &mut dyn Write) -> anyhow::Result<()> {
+        let types = options::describe_types(&self.layer.config(step.topology, sizes, step.limits)?);
+        Ok(writeln!(out, "one layer of {sizes}, {types}\n")?)
     }
 
-    fn prepare<'a>(&self, input: &'a Input, shape: AttentionShape) -> crate::Result<(Step<'a>, View)> {
+    fn prepare<'a>(&self, input: &'a Input, sizes: LayerSizes) -> crate::Result<(Step<'a>, View)> {
         let step = input.step(self.indexer_shards)?;
-        let config = |shape| self.layer.config(step.topology, shape, step.limits);
+        let config = || self.layer.config(step.topology, sizes, step.limits);
         let view = if self.cost {
-            View::Cost(Box::new(cost::Report::new(&config(shape)?, &step)?))
+            View::Cost(Box::new(cost::Report::new(&config()?, &step)?))
         } else if self.explain {
             let rank = self.rank.or((!self.json).then_some(0));
-            View::Explanation(explain::Report::new(&config(shape)?, &step, rank)?)
+            View::Explanation(explain::Report::new(&config()?, &step, rank)?)
         } else if self.json {
             split(&step)?.metadata()?;
             View::Metadata
@@ -105,8 +105,8 @@ impl Args {
             split(&step)?.metadata()?;
             self.drawing.check(&step)?;
             // A layout needs no model, so a TP size that this one does not fit only leaves out the routes.
-            let fits = shape.heads.is_multiple_of(step.topology.tp());
-            View::Drawing(if fits { cost::Routes::of(&config(shape)?, &step)? } else { Vec::new() })
+            let fits = sizes.shape.heads.is_multiple_of(step.topology.tp());
+            View::Drawing(if fits { cost::Routes::of(&config()?, &step)? } else { Vec::new() })
         };
         Ok((step, view))
     }

@@ -16,6 +16,7 @@ use crate::backend::{self, CpuOptions};
 use crate::cluster::Cluster;
 use crate::comm::hccl::ThreadRanks;
 use crate::plan::LayerConfig;
+use crate::topology::Topology;
 
 pub(super) use report::{Outcome, OutputFiles, report, write_setup};
 pub(super) use schedule::{HISTORY_STEP, Request, ScheduleArgs, Served, serve};
@@ -37,6 +38,12 @@ pub(super) struct ServeArgs {
     pub backend: BackendArgs,
     #[command(flatten)]
     pub layer: LayerArgs,
+}
+
+/// The single device that a layer's results are compared with. The block size stays, as it holds whole pools.
+pub(super) fn one_rank(config: &LayerConfig) -> Result<Topology> {
+    let block_size = config.topology.block_size();
+    Topology::new(1, 1, 1)?.with_blocks(block_size, block_size)
 }
 
 #[derive(clap::ValueEnum, Clone, Copy, PartialEq, Eq)]

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::check::Check;
 use super::{Served, tensor_file};
-use crate::cli::options::{describe, describe_shape, describe_types};
+use crate::cli::options::{LayerSizes, describe, describe_types};
 use crate::cli::output::{self, Table, plural, write_json};
 use crate::error::{Error, Result, ensure};
 use crate::plan::LayerConfig;
@@ -51,7 +51,9 @@ impl OutputFiles {
 
     pub fn write(&self, config: &LayerConfig, served: &Served) -> anyhow::Result<()> {
         let metadata = [("scale", config.shape.scale.to_string()), ("topk", config.shape.topk.to_string())];
-        let metadata = HashMap::from(metadata.map(|(key, value)| (key.to_owned(), value)));
+        let pool = config.pooling().is_on().then(|| ("index_pool", config.index_pool.to_string()));
+        let metadata: HashMap<_, _> =
+            metadata.into_iter().chain(pool).map(|(key, value)| (key.to_owned(), value)).collect();
         for (path, [out, topk]) in self.0.iter().zip(&served.results) {
             // int32 first, so that each tensor is aligned to its element.
             tensor_file::write(path, &[("topk", topk), ("out", out)], metadata.clone())
@@ -112,7 +114,7 @@ pub(in crate::cli) fn write_setup(
     backend: &str,
     out: &mut dyn Write,
 ) -> std::io::Result<()> {
-    writeln!(out, "layer     {}, {}", describe_shape(&config.shape), describe_types(config))?;
+    writeln!(out, "layer     {}, {}", LayerSizes::from(config), describe_types(config))?;
     writeln!(out, "topology  {}", describe(&config.topology))?;
     writeln!(out, "backend   {backend}")
 }

@@ -4,19 +4,22 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::tensor_file::TensorFile;
+use crate::cli::options::LayerSizes;
 use crate::cluster::{IndexerTokens, Tokens};
+use crate::config::check_pool_size;
 use crate::error::{Error, Result, ensure, ensure_size};
 use crate::memory::{DType, Tensor};
 use crate::plan::{AttentionShape, MAX_POSITIONS};
 
 /// The inputs and their axes.
-const INPUTS: [(&str, &[&str]); 7] = [
+const INPUTS: [(&str, &[&str]); 8] = [
     ("q_nope", &["tokens", "heads", "latent width"]),
     ("q_rope", &["tokens", "heads", "rope width"]),
     ("kv_latent", &["tokens", "latent width"]),
     ("k_rope", &["tokens", "rope width"]),
     ("index_q", &["tokens", "indexer heads", "indexer width"]),
     ("index_k", &["tokens", "indexer width"]),
+    ("index_gate", &["tokens", "indexer width"]),
     ("index_weights", &["tokens", "indexer heads"]),
 ];
 const ANSWERS: [(&str, &[&str]); 2] =
@@ -31,6 +34,9 @@ pub(in crate::cli) struct MetadataArgs {
     /// The keys that each query selects [default: each file's metadata `topk`]
     #[arg(long, value_name = "K")]
     topk: Option<usize>,
+    /// The tokens that share one indexer key [default: each file's metadata `index_pool`, or 1]
+    #[arg(long, value_name = "P")]
+    index_pool: Option<usize>,
 }
 
 /// A request whose header has been checked.
@@ -39,7 +45,7 @@ pub(in crate::cli) struct RequestFile {
     /// The shape of each tensor that is used, without the spare axes of size 1.
     shapes: BTreeMap<&'static str, Vec<usize>>,
     pub tokens: usize,
-    pub shape: AttentionShape,
+    pub sizes: LayerSizes,
     /// The type of `q_nope`.
     pub dtype: DType,
 }
@@ -55,15 +61,24 @@ pub(in crate::cli) struct Answers {
 impl RequestFile {
     pub fn open(path: &Path, given: MetadataArgs) -> Result<Self> {
         let file = TensorFile::open(path)?;
-        let topk = setting(&file, path, "topk", given.topk.map(|topk| topk as f64))?;
-        let topk_source = if given.topk.is_some() { "--topk" } else { "metadata topk" };
-        ensure!(topk >= 1.0 && topk.fract() == 0.0, topk_source, "must be a whole number from 1, got {topk}");
+        let (topk, topk_source) = count(&file, path, "topk", given.topk)?;
+        let says_pools = given.index_pool.is_some() || file.metadata("index_pool").is_some();
+        let index_pool = match says_pools || file.shape("index_gate").is_some() {
+            true => count(&file, path, "index_pool", given.index_pool)?.0,
+            false => 1,
+        };
+        check_pool_size(index_pool, topk)?;
+        let columns_source = match index_pool {
+            1 => topk_source,
+            _ => format!("{topk_source} + index_pool - 1"),
+        };
         let has_rope = file.shape("q_rope").or(file.shape("k_rope")).is_some();
 
         // Each axis takes its size from the first tensor that has it.
-        let mut sizes = BTreeMap::from([("top-k", (topk as usize, topk_source))]);
+        let mut sizes = BTreeMap::from([("top-k", (topk + index_pool - 1, columns_source.as_str()))]);
         let mut shapes = BTreeMap::new();
-        for (name, axes) in INPUTS.into_iter().chain(ANSWERS) {
+        let inputs = INPUTS.into_iter().filter(|&(name, _)| name != "index_gate" || index_pool > 1);
+        for (name, axes) in inputs.chain(ANSWERS) {
             let Some(stored) = file.shape(name) else {
                 let optional = ANSWERS.iter().any(|&(answer, _)| answer == name)
                     || (name.ends_with("rope") && !has_rope);
@@ -95,26 +110,34 @@ impl RequestFile {
             rope_dim: size("rope width"),
             index_heads: size("indexer heads"),
             index_dim: size("indexer width"),
-            topk: size("top-k"),
+            topk,
             scale: setting(&file, path, "scale", given.scale)? as f32,
         };
         shape.check()?;
         ensure_size("the tokens of q_nope", size("tokens"), MAX_POSITIONS)?;
-        Ok(Self { tokens: size("tokens"), shape, dtype: file.dtype("q_nope")?, file, shapes })
+        Ok(Self {
+            tokens: size("tokens"),
+            sizes: LayerSizes { shape, index_pool },
+            dtype: file.dtype("q_nope")?,
+            file,
+            shapes,
+        })
     }
 
     /// The inputs that the file holds, with their types.
     pub fn input_types(&self) -> impl Iterator<Item = (&'static str, DType)> {
-        INPUTS.into_iter().filter_map(|(name, _)| Some((name, self.file.dtype(name).ok()?)))
+        let used = INPUTS.into_iter().filter(|(name, _)| self.shapes.contains_key(name));
+        used.filter_map(|(name, _)| Some((name, self.file.dtype(name).ok()?)))
     }
 
     /// The inputs, each in its own type, and the answers.
     pub fn load(self) -> Result<(Tokens, Answers)> {
         let input_types = self.input_types().map(|(_, dtype)| dtype).collect();
         let mut tensors = self.file.load(&self.shapes)?;
+        let gate = tensors.remove("index_gate");
         let mut input = |name: &str| match tensors.remove(name) {
             Some(tensor) => Ok(tensor),
-            None if name == "q_rope" => Tensor::zeros(self.dtype, &[self.tokens, self.shape.heads, 0]),
+            None if name == "q_rope" => Tensor::zeros(self.dtype, &[self.tokens, self.sizes.shape.heads, 0]),
             None => Tensor::zeros(self.dtype, &[self.tokens, 0]),
         };
         let tokens = Tokens {
@@ -124,12 +147,23 @@ impl RequestFile {
             k_rope: input("k_rope")?,
             indexer: Some(IndexerTokens {
                 q: input("index_q")?,
-                key: input("index_k")?,
+                key: with_gate(input("index_k")?, gate)?,
                 weights: input("index_weights")?,
             }),
         };
         Ok((tokens, Answers { out: tensors.remove("out"), topk: tensors.remove("topk"), input_types }))
     }
+}
+
+/// Puts each token's gate after its key, in a type that holds both.
+fn with_gate(key: Tensor, gate: Option<Tensor>) -> Result<Tensor> {
+    let Some(gate) = gate else { return Ok(key) };
+    let dtype = if key.dtype() == gate.dtype() { key.dtype() } else { DType::F32 };
+    let width = key.shape()[1];
+    let mut both = Tensor::zeros(dtype, &[key.shape()[0], 2 * width])?;
+    both.view_mut().narrow(1, 0..width)?.copy_from(&convert(key, dtype)?.view());
+    both.view_mut().narrow(1, width..2 * width)?.copy_from(&convert(gate, dtype)?.view());
+    Ok(both)
 }
 
 /// Drops a leading batch axis of size 1, and the single KV head that the vendor's operators put after the tokens.
@@ -151,17 +185,30 @@ fn without_spare_axes(name: &str, stored: &[usize], axes: &[&str]) -> Result<Vec
     Ok(shape)
 }
 
+/// A setting that is a whole number from 1, and the name of its source.
+fn count(file: &TensorFile, path: &Path, key: &str, option: Option<usize>) -> Result<(usize, String)> {
+    let value = setting(file, path, key, option.map(|given| given as f64))?;
+    let source = if option.is_some() { option_name(key) } else { format!("metadata {key}") };
+    ensure!(value >= 1.0 && value.fract() == 0.0, source, "must be a whole number from 1, got {value}");
+    Ok((value as usize, source))
+}
+
+fn option_name(key: &str) -> String {
+    format!("--{}", key.replace('_', "-"))
+}
+
 /// The value of the option `--KEY`, or else that of the metadata `KEY`.
 fn setting(file: &TensorFile, path: &Path, key: &str, option: Option<f64>) -> Result<f64> {
     let field = format!("metadata {key}");
+    let flag = option_name(key);
     let Some(text) = file.metadata(key) else {
-        return option.ok_or_else(|| Error::invalid(field, format_args!("is missing; pass --{key}")));
+        return option.ok_or_else(|| Error::invalid(field, format_args!("is missing; pass {flag}")));
     };
     let stored = text.trim().parse::<f64>().ok();
     if let Some(given) = option
         && stored.is_none_or(|stored| stored as f32 != given as f32)
     {
-        log::warn!("{}: --{key} {given} replaces the metadata's `{text}`", path.display());
+        log::warn!("{}: {flag} {given} replaces the metadata's `{text}`", path.display());
     }
     option.or(stored).ok_or_else(|| Error::invalid(field, format_args!("must be a number, got `{text}`")))
 }

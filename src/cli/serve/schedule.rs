@@ -136,7 +136,7 @@ pub(in crate::cli) fn serve(
         let prompt = len.saturating_sub(args.decode.unwrap_or(0)).max(1);
         cursors.push(Cursor { id: request.admit(cluster, prompt)?, done: 0, prompt, len });
         let out = Tensor::zeros(config.dtype, &[len, shape.heads, shape.latent_dim])?;
-        results.push([out, Tensor::zeros(DType::I32, &[len, shape.topk])?]);
+        results.push([out, Tensor::zeros(DType::I32, &[len, config.topk_columns()])?]);
     }
     let before = cluster.usage();
     let started = Instant::now();

@@ -28,7 +28,7 @@ impl<'a> Synthetic<'a> {
     }
 
     pub fn index_keys(&mut self, len: usize) -> Result<Tensor> {
-        self.tensor(&[len, self.config.shape.index_dim])
+        self.tensor(&[len, self.config.index_key_width()])
     }
 
     pub fn history(&mut self, len: usize) -> Result<History> {

@@ -51,7 +51,7 @@ impl Layer {
     /// the blocks from there on hold nothing of use. Every rank of the stage must call this, between steps. With
     /// several pipeline stages, the host takes the least of their results.
     pub fn load_pages(&mut self, pages: &Pages<'_>, space: &KeySpace, store: &dyn Store) -> Result<Loaded> {
-        let transfer = self.transfer(pages, space, true)?;
+        let transfer = self.begin_load(pages, space)?;
         let mut mover = Mover::new(self, pages);
         let loaded = transfer.load(store, &mut mover);
         let agreed = loaded.and_then(|own| Ok(Loaded { tokens: mover.least_over_stage(own.tokens)?, ..own }));
@@ -65,8 +65,16 @@ impl Layer {
         space: &KeySpace,
         store: &dyn Store,
     ) -> Result<Loaded> {
-        let loaded = self.transfer(pages, space, true)?.load(store, &mut Mover::new(self, pages))?;
+        let loaded = self.begin_load(pages, space)?.load(store, &mut Mover::new(self, pages))?;
         self.backend.synchronize().map(|()| loaded)
+    }
+
+    fn begin_load<'a>(&mut self, pages: &Pages<'a>, space: &'a KeySpace) -> Result<Transfer<'a>> {
+        let transfer = self.transfer(pages, space, true)?;
+        // The request's own tokens stay valid, and it goes on from them if the load fails.
+        let loaded = transfer.loaded_positions();
+        self.scheduler.forget_tails(pages.block_ids, loaded.start.max(pages.tokens.start)..loaded.end);
+        Ok(transfer)
     }
 
     /// Checks the arguments.
@@ -74,7 +82,7 @@ impl Layer {
         space.check_layer(&self.config)?;
         // First their shapes, from which the transfer follows, and then their sizes.
         self.check_caches(pages.caches, 0, written)?;
-        let planes = planes_of(pages.caches);
+        let planes = planes_of(pages.caches, self.config.index_layout().planes().count());
         let tokens = pages.tokens.clone();
         let transfer =
             Transfer::new(space, pages.prompt, tokens, &self.config, self.rank, pages.first_layer, &planes)?;
@@ -113,11 +121,12 @@ impl Layer {
     }
 }
 
-/// The layers' tensors, in the order of a value.
-fn planes_of(caches: &[Cache<'_>]) -> Vec<LayerPlane> {
+/// The layers' tensors, in the order of a value. An indexer cache has `index_planes` that hold blocks.
+fn planes_of(caches: &[Cache<'_>], index_planes: usize) -> Vec<LayerPlane> {
     let mut planes = Vec::new();
     for (layer, given) in caches.iter().enumerate() {
-        for (cache, tensors) in [(CacheKind::Main, given.main), (CacheKind::Index, given.index)] {
+        let index_pages = given.index.get(..index_planes).unwrap_or_default();
+        for (cache, tensors) in [(CacheKind::Main, given.main), (CacheKind::Index, index_pages)] {
             for (index, tensor) in tensors.iter().enumerate() {
                 planes.push(LayerPlane {
                     layer,
@@ -134,10 +143,8 @@ fn planes_of(caches: &[Cache<'_>]) -> Vec<LayerPlane> {
 impl PagedCache {
     /// Lends the caches of several layers to `work` at once, as [`Pages`] needs them.
     pub fn with_all<T>(layers: &[Self], work: impl FnOnce(&[Cache<'_>]) -> Result<T>) -> Result<T> {
-        let planes =
-            layers.iter().flat_map(|layer| layer.planes.iter().map(|plane| (plane, layer.block_size)));
-        let views = planes
-            .map(|((plane, pages, memory), rows)| memory.view(plane.dtype, &[*pages, rows, plane.width]));
+        let planes = layers.iter().flat_map(|layer| &layer.planes);
+        let views = planes.map(|(plane, shape, memory)| memory.view(plane.dtype, shape));
         let views = views.collect::<Result<Vec<_>>>()?;
         let mut rest = views.as_slice();
         let caches = layers.iter().filter_map(|layer| {

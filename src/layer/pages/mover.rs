@@ -84,8 +84,9 @@ impl<'a> Mover<'a> {
             CacheKind::Main => cache.main[plane.index],
             CacheKind::Index => cache.index[plane.index],
         };
-        let block_rows = Share::of(&self.layer.config, self.layer.rank, plane.cache).sharding.block_rows();
-        let page_rows = self.layer.config.topology.block_size();
+        let sharding = Share::of(&self.layer.config, self.layer.rank, plane.cache).sharding;
+        let block_rows = sharding.block_rows();
+        let page_rows = sharding.page_rows();
         let backend = self.layer.backend.as_mut();
         let mut row = rows.start;
         while row < rows.end {

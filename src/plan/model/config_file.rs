@@ -10,7 +10,7 @@ use super::formulas::{periodic_indexers, softmax_scale, yarn_mscale};
 use super::other_keys::{check_unknown, other_design, refuse_misspelt, refuse_other_designs};
 use super::section::{Section, replace_non_finite};
 use crate::error::{Error, Result, ensure};
-use crate::plan::{AttentionShape, MAX_POSITIONS, MAX_TOPK, MAX_WIDTH};
+use crate::plan::{AttentionShape, MAX_INDEX_POOL, MAX_POSITIONS, MAX_TOPK, MAX_WIDTH};
 
 const MAX_LAYERS: usize = 4096;
 
@@ -37,12 +37,18 @@ struct Keys {
     index_head_dim: Option<Number>,
     index_topk: Option<Number>,
     index_kpool: Option<Number>,
+    index_kpool_always_select_tail: Option<bool>,
     index_topk_freq: Option<Number>,
     index_skip_topk_offset: Option<Number>,
     index_topk_pattern: Option<PerLayer>,
     indexer_types: Option<PerLayer>,
     layer_types: Option<PerLayer>,
     max_position_embeddings: Option<Number>,
+}
+
+#[derive(Deserialize)]
+struct TypeKey {
+    model_type: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -69,15 +75,19 @@ pub(super) fn read(text: &str) -> Result<(Model, Vec<String>)> {
     let section = nested.as_ref().unwrap_or(&root);
     nested.iter().chain([&root]).try_for_each(refuse_other_designs)?;
 
-    let file = ConfigFile { section, keys: section.parse()? };
-    file.refuse_pooled_keys()?;
-    let warnings = check_unknown(section, file.keys.model_type.as_deref())?;
+    let keys: Keys = section.parse()?;
+    let outer_type = root.parse::<TypeKey>()?.model_type;
+    let model_type = keys.model_type.clone().or(outer_type);
+    let warnings = check_unknown(section, keys.model_type.as_deref())?;
+    let file = ConfigFile { section, keys, model_type: model_type.as_deref() };
+    let shape = file.shape()?;
     let max_context = file.optional("max_position_embeddings", &file.keys.max_position_embeddings)?;
     let model = Model {
-        shape: file.shape()?,
+        shape,
+        index_pool: file.index_pool(shape.topk)?,
         indexer_layers: file.indexer_layers()?,
         max_context: max_context.map(|len| len.min(MAX_POSITIONS)),
-        model_type: file.keys.model_type.clone(),
+        model_type,
     };
     Ok((model, warnings))
 }
@@ -85,6 +95,8 @@ pub(super) fn read(text: &str) -> Result<(Model, Vec<String>)> {
 struct ConfigFile<'a> {
     section: &'a Section<'a>,
     keys: Keys,
+    /// The section's own, or else that of the whole file.
+    model_type: Option<&'a str>,
 }
 
 impl ConfigFile<'_> {
@@ -104,19 +116,27 @@ impl ConfigFile<'_> {
         Ok(size)
     }
 
-    fn refuse_pooled_keys(&self) -> Result<()> {
-        // transformers pools 16 keys in this family unless the file says otherwise.
-        let pools_by_default =
-            self.keys.model_type.as_ref().is_some_and(|name| name.starts_with("glm5_next"));
-        let default = if pools_by_default { 16 } else { 1 };
-        let pool = self.optional("index_kpool", &self.keys.index_kpool)?.unwrap_or(default);
-        if pool > 1 {
-            return Err(other_design(
-                "pooled index keys",
-                &format!("{} = {pool}", self.section.path("index_kpool")),
-            ));
+    /// Whether it is of GLM-5.3-Flash's family, whose keys have other defaults in transformers.
+    fn is_hybrid_glm(&self) -> bool {
+        self.model_type.is_some_and(|name| name.starts_with("glm5_next"))
+    }
+
+    fn index_pool(&self, topk: usize) -> Result<usize> {
+        let pool = match &self.keys.index_kpool {
+            None if self.is_hybrid_glm() => 16,
+            None => 1,
+            given => self.required("index_kpool", given, 0..=MAX_INDEX_POOL)?.max(1),
+        };
+        ensure!(
+            topk.is_multiple_of(pool),
+            self.section.path("index_topk"),
+            "must be whole pools of index_kpool = {pool} tokens, got {topk}"
+        );
+        if pool > 1 && self.keys.index_kpool_always_select_tail == Some(false) {
+            let cause = format!("{} is false", self.section.path("index_kpool_always_select_tail"));
+            return Err(other_design("pooled index keys that leave out the unfinished pool", &cause));
         }
-        Ok(())
+        Ok(pool)
     }
 
     fn shape(&self) -> Result<AttentionShape> {
@@ -162,7 +182,10 @@ impl ConfigFile<'_> {
     /// have an indexer's weights, so it decides here only when the file has neither.
     fn indexer_layers(&self) -> Result<Vec<bool>> {
         let layers = self.required("num_hidden_layers", &self.keys.num_hidden_layers, 1..=MAX_LAYERS)?;
-        let is_sparse = self.each_layer("layer_types", &self.keys.layer_types, LAYER_KINDS, layers)?;
+        let is_sparse = match &self.keys.layer_types {
+            None if self.is_hybrid_glm() => (0..layers).map(|layer| layer % 4 == 3).collect(),
+            given => self.each_layer("layer_types", given, LAYER_KINDS, layers)?,
+        };
         let has_weights =
             self.each_layer("indexer_types", &self.keys.indexer_types, INDEXER_KINDS, layers)?;
         let (rule, selects) = self.selection_rule(layers)?.unwrap_or(("indexer_types", has_weights.clone()));

@@ -21,6 +21,7 @@ const DECISIVE_KEYS: &[&str] = &[
     "index_head_dim",
     "index_topk",
     "index_kpool",
+    "index_kpool_always_select_tail",
     "indexer_types",
     "index_topk_pattern",
     "index_topk_freq",
@@ -39,7 +40,6 @@ const HARMLESS_KEYS: &[&str] = &[
     "attention_dropout",
     "attn_implementation",
     "index_k_norm_type",
-    "index_kpool_always_select_tail",
     "index_kpool_compress",
     "index_share_for_mtp_iteration",
     "indexer_norm_eps",
@@ -113,8 +113,8 @@ fn is_on(value: &RawValue) -> bool {
 }
 
 pub(super) fn other_design(what: &str, cause: &str) -> Error {
-    let remedy = "the model must select single tokens by their scores alone, from one index key a token, and \
-                  take a plain softmax over them, as DeepSeek-V3.2 does";
+    let remedy = "the model must select tokens as DeepSeek-V3.2 does, or pools of tokens as GLM-5.3-Flash does, \
+                  and take a plain softmax over them";
     Error::unsupported(format_args!("a model with {what} ({cause})"), remedy)
 }
 

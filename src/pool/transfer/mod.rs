@@ -50,9 +50,12 @@ impl Form {
         let mut planes = Vec::new();
         let mut end = 0;
         for &plane in layers {
+            let share = Share::of(config, 0, plane.cache);
             let rows = match content {
-                Content::Shard { .. } => Share::of(config, 0, plane.cache).sharding.block_rows(),
-                Content::Whole(cache) if cache == plane.cache => config.topology.block_size(),
+                Content::Shard { .. } => share.sharding.block_rows(),
+                Content::Whole(cache) if cache == plane.cache => {
+                    share.pooling.keys(config.topology.block_size())
+                }
                 Content::Whole(_) => continue,
             };
             let start = end;

@@ -36,9 +36,8 @@ impl Builder<'_> {
     ) -> Result<Option<Pair>> {
         self.segment = Segment::Attend;
         let strategy = self.strategy;
-        let main = self.setting.main;
-        let own_cache =
-            PassKeys { pages: cache_planes(&main), rows: Keys::Shard(main.sharding, self.place.dcp) };
+        let main = &self.setting.main;
+        let own_cache = PassKeys { pages: cache_planes(main), rows: Keys::Shard(main, self.place.dcp) };
         let travels =
             |attending: &Attending| strategy.divisions[*attending as usize].is_some_and(|d| !d.stays_put());
         let early = Attending::ALL.into_iter().find(travels);
@@ -132,7 +131,7 @@ impl Builder<'_> {
             lse: None,
             tokens: run.len(),
             heads: config.local_heads(),
-            slots: config.shape.topk,
+            slots: config.topk_columns(),
             is_overflow: false,
         };
         self.push(Stage::Attend, Action::Attend(attention));

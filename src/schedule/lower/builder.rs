@@ -6,6 +6,7 @@ use super::super::op::{Action, Op, Stage, TransferId};
 use super::super::operand::{Argument, Buf, Operand, Pair, Pick, Region, Tensor};
 use super::super::program::{Allocation, PatternKind, Program, Segment, Tenure, Transfer};
 use super::super::strategy::{Setting, Strategy};
+use super::super::tails::Tails;
 use crate::config::CacheLayout;
 use crate::error::Result;
 use crate::plan::{Piece, Step, Words, count_from};
@@ -14,6 +15,8 @@ use crate::topology::{Axis, Coordinates, Topology};
 pub(crate) struct Builder<'a> {
     pub setting: &'a Setting,
     pub strategy: &'a Strategy,
+    /// None unless the layer writes pooled index keys.
+    pub tails: Option<&'a Tails>,
     pub step: &'a Step,
     pub topology: Topology,
     /// The rank within its pipeline stage.

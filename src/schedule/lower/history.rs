@@ -1,5 +1,7 @@
 //! Bringing whole requests of a sharded cache into the workspace. `strategy::history` draws the layout.
 
+use std::ops::Range;
+
 use super::super::op::{Action, Stage, TransferId};
 use super::super::operand::{Operand, Pair, Region, Tensor};
 use super::super::program::{PatternKind, Tenure};
@@ -38,23 +40,27 @@ impl PageMap {
         })
     }
 
+    pub fn cache(&self) -> &CacheLayout {
+        &self.layout.cache
+    }
+
     /// Writes the pages of a request's first `len` positions, and zeros after them.
     pub fn fill_pages(&self, row: &mut [i32], step: &Step, request: usize, len: usize) {
-        let dcp = step.topology.dcp();
-        let used = len.div_ceil(step.topology.block_size());
-        let ids = self.taken.blocks(step, request).iter().enumerate().take(used.div_ceil(dcp));
+        let CacheLayout { pooling, sharding, .. } = self.layout.cache;
+        let per_block = self.layout.cache.pages_of_whole_block();
+        let used = pooling.keys(len).div_ceil(sharding.page_rows());
+        let ids = self.taken.blocks(step, request).iter().enumerate().take(used.div_ceil(per_block));
         let places = ids.map(|(column, &id)| match self.is_captured {
             true => self.own_blocks[request] + column,
             false => self.blocks.place(id).expect("the set holds every gathered block"),
         });
-        let gathered = places.len() * dcp;
-        let sharding = self.layout.cache.sharding;
+        let gathered = places.len() * per_block;
         let per_shard = sharding.pages_per_block();
         let shard_pages = self.layout.shard_pages as i32;
         if !self.layout.lands_in_place {
-            fill_pages(row, places.map(|place| (place * dcp) as i32), dcp, 1);
+            fill_pages(row, places.map(|place| (place * per_block) as i32), per_block, 1);
         } else if per_shard == 1 {
-            fill_pages(row, places.map(|place| place as i32), dcp, shard_pages);
+            fill_pages(row, places.map(|place| place as i32), per_block, shard_pages);
         } else {
             row[gathered..].fill(0);
             let firsts = places.flat_map(|place| place * per_shard..(place + 1) * per_shard);
@@ -70,14 +76,14 @@ impl PageMap {
         }
     }
 
-    /// Writes where a piece's tokens lie in the fresh pages. The entries of its other tokens are left alone.
-    pub fn fill_fresh_slots(&self, slots: &mut [i32], step: &Step, piece: Piece) {
-        let Some(request) = piece.request else { return };
+    /// Writes where some of a request's keys lie in the fresh pages. The entries of the others are left alone.
+    pub fn fill_fresh_slots(&self, slots: &mut [i32], step: &Step, request: usize, keys: Range<usize>) {
+        let CacheLayout { pooling, sharding, .. } = self.layout.cache;
         let Some(first_page) = self.first_fresh_page[request] else { return };
-        let gathered = self.taken.blocks(step, request).len() * step.topology.block_tokens();
-        let first = gathered.max(piece.start_pos);
-        let fresh = &mut slots[(first - piece.start_pos).min(piece.len)..];
-        count_from(fresh, first_page * step.topology.block_size() + first - gathered);
+        let gathered = pooling.keys(self.taken.blocks(step, request).len() * step.topology.block_tokens());
+        let first = gathered.max(keys.start);
+        let fresh = &mut slots[(first - keys.start).min(keys.len())..];
+        count_from(fresh, first_page * sharding.page_rows() + first - gathered);
     }
 }
 
@@ -182,26 +188,26 @@ impl Builder<'_> {
             }
         };
 
-        let fresh_pages = map.requests.iter().map(|&request| taken.fresh_pages(step, request)).sum();
+        let fresh_pages = map.requests.iter().map(|&request| taken.fresh_pages(step, request, &cache)).sum();
         map.layout = HistoryLayout::new(&self.setting.config, cache, sent_pages.len / per_shard, fresh_pages);
         map.first_fresh_page.clear();
         map.first_fresh_page.resize(step.requests.len(), None);
         let mut next_page = map.layout.first_fresh_page();
         for &request in &map.requests {
             map.first_fresh_page[request] = Some(next_page);
-            next_page += taken.fresh_pages(step, request);
+            next_page += taken.fresh_pages(step, request, &cache);
         }
         Ok(Some(self.history_buffers(map.layout, sent_pages)))
     }
 
     fn history_buffers(&mut self, layout: HistoryLayout, sent_pages: Span) -> History {
         let tenure = if layout.fresh_pages > 0 { Tenure::Layer } else { Tenure::Wave };
-        let block_size = self.topology.block_size();
+        let page_rows = layout.cache.sharding.page_rows();
         let mut pages = |plane: Plane| {
             Tensor::dense(
                 self.buffer(plane.name, tenure),
                 plane.dtype,
-                [layout.pages(), block_size, plane.width],
+                [layout.pages(), page_rows, plane.width],
             )
         };
         let first = pages(layout.cache.first);
@@ -226,7 +232,7 @@ impl Builder<'_> {
         }
         let kind = layout.cache.kind;
         for (index, (plane, offset, _)) in history.planes().enumerate() {
-            let shape = [sent_pages.len, self.topology.block_size(), plane.width];
+            let shape = [sent_pages.len, layout.cache.sharding.page_rows(), plane.width];
             let target = Tensor { offset, ..Tensor::dense(send.buf, plane.dtype, shape) };
             let source = Operand::Cache { kind, plane: index };
             self.push(history.stage(), Action::GatherRows { target, source, rows: sent_pages });
@@ -244,9 +250,9 @@ impl Builder<'_> {
     pub(super) fn receive_history(&mut self, history: &History, gather: TransferId) {
         let layout = history.layout;
         let shards = layout.cache.sharding.shards();
-        let interleave = self.topology.interleave();
-        // A run is the consecutive positions that one shard holds.
-        let runs = layout.sent_pages * self.topology.block_size() / interleave;
+        let interleave = layout.cache.sharding.interleave();
+        // A run is the consecutive rows that one shard holds.
+        let runs = layout.sent_pages * layout.cache.sharding.page_rows() / interleave;
         self.wait(history.stage(), gather);
         for (plane, offset, pages) in history.planes().skip(usize::from(layout.lands_in_place)) {
             let run = interleave * plane.width;

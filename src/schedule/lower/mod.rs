@@ -4,10 +4,12 @@ mod attend;
 mod builder;
 mod history;
 mod merge;
+mod pools;
 mod queries;
 mod rows;
 mod select;
 mod select_in_place;
+mod select_pools;
 mod tile;
 mod tokens;
 mod work;
@@ -25,6 +27,7 @@ use crate::plan::BlockSet;
 use crate::topology::Axis;
 use builder::Shipment;
 use history::PageMap;
+use pools::PoolStage;
 use tokens::TokenSet;
 use write::FreshPages;
 
@@ -33,6 +36,7 @@ pub(super) struct Scratch {
     tokens: TokenSet,
     main_pages: PageMap,
     index_pages: PageMap,
+    pools: PoolStage,
 }
 
 impl Scratch {
@@ -40,9 +44,14 @@ impl Scratch {
         let config = &setting.config;
         let pcp = config.topology.pcp();
         Ok(Self {
-            tokens: TokenSet::new(config.limits.all_rows_capacity(&config.topology) + pcp, pcp)?,
+            tokens: TokenSet::new(
+                config.limits.all_rows_capacity(&config.topology) + pcp,
+                pcp,
+                config.pooling(),
+            )?,
             main_pages: PageMap::new(config, setting.main)?,
             index_pages: PageMap::new(config, setting.index)?,
+            pools: PoolStage::new(config)?,
         })
     }
 
@@ -54,7 +63,7 @@ impl Scratch {
 
 impl Builder<'_> {
     pub fn whole_layer(&mut self, scratch: &mut Scratch) -> Result<()> {
-        let Scratch { tokens, main_pages, index_pages } = scratch;
+        let Scratch { tokens, main_pages, index_pages, pools } = scratch;
         let selected = self.select(tokens, index_pages)?;
         let fresh_main = self.attend(tokens, main_pages, selected.own_slice)?;
         if self.setting.config.host_writes_cache {
@@ -63,11 +72,12 @@ impl Builder<'_> {
         self.write_caches(
             fresh_main.map(|pages| FreshPages { pages, map: main_pages }),
             selected.fresh_pages.map(|pages| FreshPages { pages, map: index_pages }),
+            pools,
         )
     }
 
-    pub fn write_alone(&mut self) -> Result<()> {
-        self.write_caches(None, None)
+    pub fn write_alone(&mut self, scratch: &mut Scratch) -> Result<()> {
+        self.write_caches(None, None, &mut scratch.pools)
     }
 
     /// Gathers every rank's fingerprint. It travels in the lists, so that a replay carries its own step's.

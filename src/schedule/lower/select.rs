@@ -9,17 +9,18 @@
 
 use std::ops::Range;
 
-use super::super::op::{Action, IndexQueries, Selection, Stage, TransferId};
+use super::super::op::{Action, Expansion, IndexQueries, Selection, Stage, TransferId};
 use super::super::operand::{Argument, Buf, Operand, Pair, Pick, Region, Tensor};
 use super::super::program::{PatternKind, Segment, Tenure};
 use super::super::strategy::{Route, Scoring, Tiles, even_part};
 use super::builder::{Builder, Share, Shipment, inside};
 use super::history::PageMap;
 use super::rows::Keys;
+use super::select_pools::OrderedQueries;
 use super::tokens::TokenSet;
 use crate::config::CacheKind;
 use crate::error::Result;
-use crate::plan::Piece;
+use crate::plan::{Piece, Span};
 use crate::topology::Topology;
 
 /// Every rank's job in one tile.
@@ -71,6 +72,9 @@ pub(super) struct Buffers {
     pub received_candidates: Buf,
     found: Buf,
     delivered: Buf,
+    /// Only for pooled keys.
+    found_by_row: Buf,
+    expanded: Buf,
 }
 
 /// A tile's top-k on its way to the ranks that hold its tokens.
@@ -78,13 +82,23 @@ struct Delivery {
     id: TransferId,
     rows: Tensor,
     tokens: Pick,
+    /// For pooled keys, with its spare buffer.
+    expansion: Option<(Expansion, Buf)>,
 }
 
 /// What writes the top-k rows of a rank's job, once it is told where.
 #[allow(clippy::large_enum_variant, reason = "a box would allocate in every step")]
 pub(super) enum Finder {
     Select(Selection),
-    Merge { candidates: Tensor, scores: Tensor },
+    Merge {
+        candidates: Tensor,
+        scores: Tensor,
+    },
+    /// Puts rows that were selected in another order in their places.
+    Reorder {
+        rows: Tensor,
+        places: Span,
+    },
 }
 
 impl Finder {
@@ -92,6 +106,9 @@ impl Finder {
         match self {
             Self::Select(selection) => Action::Select(Selection { indices, ..selection }),
             Self::Merge { candidates, scores } => Action::MergeCandidates { candidates, scores, indices },
+            Self::Reorder { rows, places } => {
+                Action::ScatterRows { target: indices, source: rows, rows: places }
+            }
         }
     }
 }
@@ -117,7 +134,7 @@ impl Builder<'_> {
         self.segment = Segment::Select;
         let gathering = self.strategy.index_gathering;
         let mut selected = Selected::default();
-        let own_cache = Keys::Shard(self.setting.index.sharding, self.place.indexer_shard);
+        let own_cache = Keys::Shard(&self.setting.index, self.place.indexer_shard);
         for wave in 0..gathering.wave_count(self.step) {
             let history = self.plan_history(map, &gathering, wave)?;
             let gather = history.as_ref().and_then(|history| self.send_history(history));
@@ -142,7 +159,7 @@ impl Builder<'_> {
         Ok(selected)
     }
 
-    /// Lists every visible key for the tokens that see at most K. Scored tokens between them are written again later.
+    /// Lists every visible key for the tokens whose row holds all. Scored tokens between them are written again later.
     fn list_unscored(&mut self) -> Result<()> {
         let strategy = self.strategy;
         let short = self.step.pieces(self.place.pcp).map(|piece| piece.part(0..strategy.unscored(&piece)));
@@ -211,8 +228,8 @@ impl Builder<'_> {
                 true => self.score_in_place(&jobs, &buffers)?,
                 false => self.score_whole(&jobs, &buffers, keys)?,
             };
-            let job = Region::new(buffers.found, jobs.of(self.rank).len(), records.indices_bytes);
-            found = Some(job.field(records.indices));
+            let job = Region::new(buffers.found, jobs.of(self.rank).len(), records.selection_bytes);
+            found = Some(job.field(records.selection));
             let delivery = self.send_found(&jobs, &buffers, job, finder)?;
             if let Some(earlier) = std::mem::replace(&mut travelling, delivery) {
                 self.receive_found(&earlier);
@@ -232,6 +249,8 @@ impl Builder<'_> {
             received_candidates: self.buffer("received candidates", Tenure::Pass),
             found: self.buffer("found top-k", Tenure::Pass),
             delivered: self.buffer("delivered top-k", Tenure::Pass),
+            found_by_row: self.buffer("pools in the order of rows", Tenure::Pass),
+            expanded: self.buffer("expanded top-k", Tenure::Pass),
         }
     }
 
@@ -256,16 +275,29 @@ impl Builder<'_> {
         if job.is_empty() {
             return Ok(None);
         }
-        let pieces = jobs.tokens.pieces(jobs.holder(self.rank), job);
-        let tokens = self.pick(pieces.clone())?;
-        Ok(Some(Finder::Select(Selection {
-            queries: self.index_queries(tokens, buffers.queries),
+        let holder = jobs.holder(self.rank);
+        let pieces = jobs.tokens.pieces(holder, job.clone());
+        let OrderedQueries { queries, rows, places } = if self.setting.index.pooling.is_on() {
+            self.pooled_queries(pieces, keys.rows, buffers.queries)?
+        } else {
+            let tokens = self.pick(pieces.clone())?;
+            let queries = self.index_queries(tokens, buffers.queries);
+            OrderedQueries { queries, rows: self.row_lists(pieces, 1, keys.rows)?, places: None }
+        };
+        let finder = Finder::Select(Selection {
+            queries,
             gathered_keys: keys.gathered,
-            pairs: pieces.clone().map(|piece| piece.pairs(piece.len)).sum(),
-            rows: self.row_lists(pieces, 1, keys.rows)?,
+            pairs: jobs.tokens.pairs_before(holder, job.end) - jobs.tokens.pairs_before(holder, job.start),
+            rows,
             shard: None,
             indices: Operand::given(Argument::Topk, 0..0),
-        })))
+        });
+        let Some(places) = places else { return Ok(Some(finder)) };
+        let records = &self.setting.records;
+        let rows =
+            Region::new(buffers.found_by_row, job.len(), records.selection_bytes).field(records.selection);
+        self.push(Stage::Select, finder.writing(rows.into()));
+        Ok(Some(Finder::Reorder { rows, places }))
     }
 
     /// Finds the rows of this rank's job, and starts them on their way if it has a team.
@@ -277,21 +309,30 @@ impl Builder<'_> {
         finder: Option<Finder>,
     ) -> Result<Option<Delivery>> {
         let rank = self.rank;
-        let indices = self.setting.records.indices;
+        let selection = self.setting.records.selection;
+        let is_pooled = self.setting.index.pooling.is_on();
         let window = jobs.window(rank);
-        let tokens = self.pick(jobs.tokens.pieces(jobs.holder(rank), window.clone()))?;
+        let pieces = jobs.tokens.pieces(jobs.holder(rank), window.clone());
+        let tokens = self.pick(pieces.clone())?;
         let Some(axis) =
             jobs.scoring.delivery_axis(&self.topology, jobs.split).filter(|_| !window.is_empty())
         else {
-            if let Some(finder) = finder {
-                self.write(Stage::Select, Argument::Topk, &tokens, found.field(indices), |rows| {
-                    finder.writing(rows)
-                });
+            let rows = found.field(selection);
+            match finder {
+                Some(finder) if is_pooled => {
+                    self.push(Stage::Select, finder.writing(rows.into()));
+                    let expansion = self.expansion(pieces, rows)?;
+                    self.expand(expansion, &tokens, buffers.expanded);
+                }
+                Some(finder) => {
+                    self.write(Stage::Select, Argument::Topk, &tokens, rows, |rows| finder.writing(rows))
+                }
+                None => {}
             }
             return Ok(None);
         };
         if let Some(finder) = finder {
-            self.push(Stage::Select, finder.writing(found.field(indices).into()));
+            self.push(Stage::Select, finder.writing(found.field(selection).into()));
         }
 
         let team_of = |rank| jobs.scoring.team(&jobs.topology, jobs.split, rank);
@@ -306,11 +347,16 @@ impl Builder<'_> {
             true => Share { send: 0..found.rows, recv: inside(&jobs.of(member), &window) },
             false => Share { send: 0..0, recv: 0..0 },
         });
-        Ok(Some(Delivery { id, rows: recv.field(indices), tokens }))
+        let rows = recv.field(selection);
+        let expansion = is_pooled.then(|| self.expansion(pieces, rows)).transpose()?;
+        Ok(Some(Delivery { id, rows, tokens, expansion: expansion.map(|each| (each, buffers.expanded)) }))
     }
 
     fn receive_found(&mut self, delivery: &Delivery) {
         self.wait(Stage::Select, delivery.id);
-        self.put(Stage::Select, Argument::Topk, &delivery.tokens, delivery.rows);
+        match delivery.expansion {
+            Some((expansion, spare)) => self.expand(expansion, &delivery.tokens, spare),
+            None => self.put(Stage::Select, Argument::Topk, &delivery.tokens, delivery.rows),
+        }
     }
 }

@@ -58,7 +58,7 @@ impl Builder<'_> {
             }
         };
         let all = pieces(true).chain(pieces(false));
-        let keys = Keys::Shard(self.setting.index.sharding, self.place.indexer_shard);
+        let keys = Keys::Shard(&self.setting.index, self.place.indexer_shard);
         let rows = self.row_lists(all.clone(), group.size(), keys)?;
         let visible =
             |piece: Piece| piece.positions().map(move |x| piece.request.map_or(0, |_| keys.count(x + 1)));

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::config::Pooling;
 use crate::error::{Result, reserve};
 use crate::plan::Piece;
 
@@ -18,11 +19,13 @@ pub(crate) struct TokenSet {
     stretches: Vec<Stretch>,
     /// Where each holder's stretches end.
     ends: Vec<usize>,
+    /// Of the keys that pairs are counted over.
+    pooling: Pooling,
 }
 
 impl TokenSet {
-    pub fn new(pieces: usize, holders: usize) -> Result<Self> {
-        Ok(Self { stretches: reserve(pieces, "rows")?, ends: reserve(holders, "ranks")? })
+    pub fn new(pieces: usize, holders: usize, pooling: Pooling) -> Result<Self> {
+        Ok(Self { stretches: reserve(pieces, "rows")?, ends: reserve(holders, "ranks")?, pooling })
     }
 
     pub fn clear(&mut self) {
@@ -37,7 +40,7 @@ impl TokenSet {
         for piece in pieces.filter(|piece| piece.len > 0) {
             self.stretches.push(Stretch { piece, tokens_before, pairs_before });
             tokens_before += piece.len;
-            pairs_before += piece.pairs(piece.len);
+            pairs_before += piece.pairs(piece.len, self.pooling);
         }
         self.ends.push(self.stretches.len());
     }
@@ -80,7 +83,9 @@ impl TokenSet {
     pub fn pairs_before(&self, holder: usize, tokens: usize) -> u64 {
         let all = self.of(holder);
         let reached = &all[..all.partition_point(|stretch| stretch.tokens_before <= tokens)];
-        reached.last().map_or(0, |last| last.pairs_before + last.piece.pairs(tokens - last.tokens_before))
+        reached
+            .last()
+            .map_or(0, |last| last.pairs_before + last.piece.pairs(tokens - last.tokens_before, self.pooling))
     }
 
     /// The number of a holder's leading tokens whose pairs come closest to `pairs`.
@@ -93,7 +98,9 @@ impl TokenSet {
         let mut most = piece.len;
         while taken < most {
             let token = taken.midpoint(most);
-            if piece.pairs(token) + piece.pairs(token + 1) < 2 * (pairs - pairs_before) {
+            if piece.pairs(token, self.pooling) + piece.pairs(token + 1, self.pooling)
+                < 2 * (pairs - pairs_before)
+            {
                 taken = token + 1;
             } else {
                 most = token;

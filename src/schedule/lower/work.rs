@@ -60,7 +60,7 @@ impl Builder<'_> {
             lse: record.lse.map(|lse| results.field(lse).by_token(groups)),
             tokens: worked.len(),
             heads: groups * config.local_heads(),
-            slots: config.shape.topk,
+            slots: config.topk_columns(),
             is_overflow: false,
         };
         match tile.division.narrow_slots {

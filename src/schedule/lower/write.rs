@@ -3,12 +3,14 @@
 use std::ops::Range;
 
 use super::super::op::{Action, Stage};
-use super::super::operand::{Argument, Buf, Operand, Pair, Region};
+use super::super::operand::{Argument, Buf, Operand, Pair, Region, Tensor};
 use super::super::program::{PatternKind, Segment, Tenure};
 use super::super::records::{CacheRow, NewToken};
 use super::super::strategy::{Tiles, write_bytes};
+use super::super::tails::Tails;
 use super::builder::{Builder, Shipment, cache_planes};
 use super::history::PageMap;
+use super::pools::PoolStage;
 use crate::config::{CacheFormat, CacheKind, CacheLayout};
 use crate::error::Result;
 use crate::plan::{Exchange, Piece, Span};
@@ -28,12 +30,15 @@ struct Target {
     slots: Span,
 }
 
-/// One cache, and all that its new rows go to.
+/// All that the new tokens' rows for one cache go to.
 #[derive(Clone, Copy)]
 struct Destination {
-    cache: CacheLayout,
+    kind: CacheKind,
+    /// The format that they travel and arrive in.
+    format: CacheFormat,
+    /// In the caller's memory.
     stored: Target,
-    fresh: Option<Target>,
+    in_workspace: Option<Target>,
 }
 
 impl Builder<'_> {
@@ -41,6 +46,7 @@ impl Builder<'_> {
         &mut self,
         main: Option<FreshPages<'_>>,
         index: Option<FreshPages<'_>>,
+        pools: &mut PoolStage,
     ) -> Result<()> {
         let setting = self.setting;
         let bytes = |tokens| write_bytes(&setting.config, &setting.records, tokens);
@@ -51,13 +57,17 @@ impl Builder<'_> {
         self.program.fresh_main_pages = main.is_some();
         self.program.fresh_index_pages = index.is_some();
         let main = self.destination(setting.main, self.place.dcp, main, &sent_tiles)?;
-        let index = self.destination(setting.index, self.place.indexer_shard, index, &sent_tiles)?;
+        self.segment = Segment::Write;
+        let (index_rows, pool_tokens) = match self.tails {
+            Some(tails) => self.pool_destination(tails, pools, &sent_tiles)?,
+            None => (self.destination(setting.index, self.place.indexer_shard, index, &sent_tiles)?, None),
+        };
         for (segment, record) in [
             (Segment::Write, setting.records.new_token),
             (Segment::WriteMain, setting.records.new_main_token),
         ] {
             self.segment = segment;
-            let parts = [Some((main, record.main)), record.index.map(|row| (index, row))];
+            let parts = [Some((main, record.main)), record.index.map(|row| (index_rows, row))];
             let staged = self.buffer("new tokens", Tenure::Pass);
             let writer =
                 Writer { parts, record, staged, gathered: self.buffer("gathered tokens", Tenure::Pass) };
@@ -66,7 +76,30 @@ impl Builder<'_> {
                 writer.exchange(self, sent_tiles.window(tile, sent));
             }
         }
-        Ok(())
+        self.segment = Segment::Write;
+        pool_tokens.map_or(Ok(()), |tokens| self.finish_pools(pools, tokens, index))
+    }
+
+    /// The tails and the stage of pooled index keys. Returns the stage's tensor too, if the step finishes a pool.
+    fn pool_destination(
+        &mut self,
+        tails: &Tails,
+        pools: &mut PoolStage,
+        tiles: &Tiles,
+    ) -> Result<(Destination, Option<Tensor>)> {
+        let step = self.step;
+        let pooling = self.setting.index.pooling;
+        pools.lay_out(step);
+        let tokens = self.begin_pools(pools, tails)?;
+        let slots = self.slots(tiles, |slots, piece| tails.fill_slots(slots, step, piece, pooling))?;
+        let stored = Target { pages: Pair { first: Operand::Tails, second: None }, slots };
+        let mut destination =
+            Destination { kind: CacheKind::Index, format: CacheFormat::Auto, stored, in_workspace: None };
+        if let Some(tokens) = tokens {
+            let slots = self.slots(tiles, |slots, piece| pools.fill_slots(slots, piece))?;
+            destination.in_workspace = Some(Target { pages: Pair::in_workspace(tokens, None), slots });
+        }
+        Ok((destination, tokens))
     }
 
     fn destination(
@@ -79,11 +112,17 @@ impl Builder<'_> {
         let step = self.step;
         let slots = self.slots(tiles, |slots, piece| step.fill_slots(slots, piece, cache.sharding, shard))?;
         let stored = Target { pages: cache_planes(&cache), slots };
-        let Some(FreshPages { pages, map }) = fresh else {
-            return Ok(Destination { cache, stored, fresh: None });
-        };
-        let slots = self.slots(tiles, |slots, piece| map.fill_fresh_slots(slots, step, piece))?;
-        Ok(Destination { cache, stored, fresh: Some(Target { pages, slots }) })
+        let mut destination =
+            Destination { kind: cache.kind, format: cache.format, stored, in_workspace: None };
+        if let Some(FreshPages { pages, map }) = fresh {
+            let slots = self.slots(tiles, |slots, piece| {
+                if let Some(request) = piece.request {
+                    map.fill_fresh_slots(slots, step, request, piece.positions());
+                }
+            })?;
+            destination.in_workspace = Some(Target { pages, slots });
+        }
+        Ok(destination)
     }
 
     /// A list of slots. `fill` writes the entries of one piece that are not -1.
@@ -116,15 +155,15 @@ impl Writer {
     fn write_shared(&self, builder: &mut Builder<'_>, tiles: &Tiles) {
         let shared = builder.strategy.exchange.shared;
         for (destination, row) in self.parts.iter().flatten() {
-            match destination.cache.format {
+            match destination.format {
                 CacheFormat::Auto => {
-                    let rows = given(builder, destination.cache.kind, 0..shared);
+                    let rows = given(builder, destination.kind, 0..shared);
                     write_rows(builder, destination, rows, 0..shared);
                 }
                 CacheFormat::Int8 => {
                     for tokens in (0..tiles.count).map(|tile| tiles.window(tile, shared)) {
                         let records = Region::new(self.staged, tokens.len(), self.record.bytes);
-                        pack(builder, &destination.cache, *row, records, tokens.clone());
+                        pack(builder, destination, *row, records, tokens.clone());
                         write_rows(builder, destination, fields(records, *row), tokens);
                     }
                 }
@@ -141,7 +180,7 @@ impl Writer {
         let held = builder.program.tokens;
         let tokens = (shared + window.start).min(held)..(shared + window.end).min(held);
         for (destination, row) in self.parts.iter().flatten().filter(|_| !tokens.is_empty()) {
-            pack(builder, &destination.cache, *row, send.rows(0..tokens.len()), tokens.clone());
+            pack(builder, destination, *row, send.rows(0..tokens.len()), tokens.clone());
         }
         let shipment =
             Shipment { name: "new KV", axis: Axis::Pcp, pattern: PatternKind::AllGather, send, recv };
@@ -171,16 +210,16 @@ fn fields(records: Region, row: CacheRow) -> Pair {
     Pair::in_workspace(records.field(row.first), row.second.map(|field| records.field(field)))
 }
 
-/// Puts `tokens` into records, in the cache's format.
+/// Puts `tokens` into records, in the destination's format.
 fn pack(
     builder: &mut Builder<'_>,
-    cache: &CacheLayout,
+    destination: &Destination,
     row: CacheRow,
     records: Region,
     tokens: Range<usize>,
 ) {
-    let source = given(builder, cache.kind, tokens);
-    match (cache.format, cache.kind) {
+    let source = given(builder, destination.kind, tokens);
+    match (destination.format, destination.kind) {
         (CacheFormat::Auto, _) => {
             for (&target, &source) in fields(records, row).operands().zip(source.operands()) {
                 builder.push(Stage::Exchange, Action::Copy { target, source });
@@ -202,7 +241,7 @@ fn write_rows(builder: &mut Builder<'_>, destination: &Destination, rows: Pair, 
     if slots.is_empty() {
         return;
     }
-    for target in std::iter::once(destination.stored).chain(destination.fresh) {
+    for target in std::iter::once(destination.stored).chain(destination.in_workspace) {
         let slots = Span { start: target.slots.start + slots.start, len: slots.len() };
         builder.push(Stage::Write, Action::WriteSlots { pages: target.pages, rows, slots });
     }

@@ -12,6 +12,7 @@ use super::super::memory::total;
 use super::super::records::Records;
 use super::division::{Attending, Division};
 use super::history::HistoryLayout;
+use super::pools::StagedPools;
 use super::scoring::Scoring;
 use super::tiles::Tiles;
 use crate::config::LayerConfig;
@@ -128,7 +129,8 @@ impl Budget {
 pub(crate) fn write_bytes(config: &LayerConfig, records: &Records, sent: usize) -> usize {
     let gathered = if config.topology.pcp() > 1 { config.topology.pcp() * sent } else { 0 };
     let tokens = if config.host_writes_cache { [0, 0] } else { [sent, gathered] };
-    total(tokens.map(|rows| rows.saturating_mul(records.new_token.bytes)))
+    let tile = total(tokens.map(|rows| rows.saturating_mul(records.new_token.bytes)));
+    tile.saturating_add(StagedPools::most_bytes(config))
 }
 
 /// An upper bound on the workspace of any step that is cut into neither waves nor tiles.

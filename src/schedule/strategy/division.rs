@@ -15,11 +15,8 @@ use super::super::memory::total;
 use super::super::program::PatternKind;
 use super::super::records::{Output, Records};
 use super::super::time::{Estimate, Prices};
-use crate::config::{LayerConfig, Routes, TokenSplit};
+use crate::config::{LayerConfig, MAX_CALL_HEADS, Routes, TokenSplit};
 use crate::topology::{Axis, Topology};
-
-/// The most heads that the vendor's attention takes in one call.
-const MOST_HEADS: usize = 128;
 
 /// Which tokens a pass of attention is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,7 +86,9 @@ impl Division {
         let splits: &[bool] = match config.token_split {
             _ if slices == 1 => &[false],
             TokenSplit::On => &[true],
-            TokenSplit::Auto if routes == Routes::Auto && !invariant && config.shape.heads <= MOST_HEADS => {
+            TokenSplit::Auto
+                if routes == Routes::Auto && !invariant && config.shape.heads <= MAX_CALL_HEADS =>
+            {
                 &[false, true]
             }
             TokenSplit::Auto | TokenSplit::Off => &[false],
@@ -229,7 +228,7 @@ impl Division {
     ) -> Estimate {
         let topology = &config.topology;
         let worked = self.worked(held);
-        let slots = self.narrow_slots.unwrap_or(config.shape.topk).min(context.div_ceil(self.shards));
+        let slots = self.narrow_slots.unwrap_or(config.topk_columns()).min(context.div_ceil(self.shards));
         let work = prices.attention(worked, self.head_groups * config.local_heads(), slots);
         if self.stays_put() {
             return Estimate { work, overhead: 0.0 };
@@ -273,7 +272,7 @@ impl Division {
 fn narrow_slots(config: &LayerConfig, shards: usize) -> Option<usize> {
     /// The vendor's kernel takes an index row in blocks of this many.
     const BLOCK: usize = 128;
-    let topk = config.shape.topk;
+    let topk = config.topk_columns();
     let mean = topk.div_ceil(shards);
     let roomy = mean + (2 * config.topology.interleave()).max(mean / 4);
     let slots = if topk > BLOCK { roomy.next_multiple_of(BLOCK) } else { roomy };

@@ -38,9 +38,10 @@ impl Taken {
         }
     }
 
-    pub fn fresh_pages(self, step: &Step, request: usize) -> usize {
+    pub fn fresh_pages(self, step: &Step, request: usize, cache: &CacheLayout) -> usize {
         let gathered = self.blocks(step, request).len() * step.topology.block_tokens();
-        step.requests[request].seq_len.saturating_sub(gathered).div_ceil(step.topology.block_size())
+        let fresh_tokens = step.requests[request].seq_len.saturating_sub(gathered);
+        cache.pooling.keys(fresh_tokens).div_ceil(cache.sharding.page_rows())
     }
 }
 
@@ -75,7 +76,6 @@ impl Gathering {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct HistoryLayout {
     pub cache: CacheLayout,
-    block_size: usize,
     /// The pages that each shard sends.
     pub sent_pages: usize,
     pub fresh_pages: usize,
@@ -90,31 +90,22 @@ pub(crate) struct HistoryLayout {
 
 impl HistoryLayout {
     pub fn new(config: &LayerConfig, cache: CacheLayout, blocks: usize, fresh_pages: usize) -> Self {
-        let block_size = config.topology.block_size();
+        let page_rows = cache.sharding.page_rows();
         let sent_pages = blocks * cache.sharding.pages_per_block();
         let aligned = |bytes: usize| bytes.checked_next_multiple_of(4).unwrap_or(bytes);
-        let first_page = block_size * cache.first.row_bytes();
-        let second_page = cache.second.map_or(0, |plane| block_size * plane.row_bytes());
+        let first_page = page_rows * cache.first.row_bytes();
+        let second_page = cache.second.map_or(0, |plane| page_rows * plane.row_bytes());
         let second_offset = aligned(sent_pages.saturating_mul(first_page));
         let unpadded = second_offset.saturating_add(sent_pages.saturating_mul(second_page));
 
         // The other routes promise their bytes, so only `auto` pads a share.
         let may_pad = cache.second.is_none() || config.routing.routes == Routes::Auto;
         let lands_in_place =
-            config.topology.interleave() == block_size && first_page.is_multiple_of(4) && may_pad;
+            cache.sharding.interleave() == page_rows && first_page.is_multiple_of(4) && may_pad;
         let shard_pages = if lands_in_place { unpadded.div_ceil(first_page) } else { sent_pages };
         let share_bytes =
             if lands_in_place { shard_pages.saturating_mul(first_page) } else { aligned(unpadded) };
-        Self {
-            cache,
-            block_size,
-            sent_pages,
-            fresh_pages,
-            lands_in_place,
-            second_offset,
-            share_bytes,
-            shard_pages,
-        }
+        Self { cache, sent_pages, fresh_pages, lands_in_place, second_offset, share_bytes, shard_pages }
     }
 
     pub fn first_fresh_page(&self) -> usize {
@@ -126,12 +117,12 @@ impl HistoryLayout {
     }
 
     pub fn page_bytes(&self, plane: Plane) -> usize {
-        self.block_size * plane.row_bytes()
+        self.cache.sharding.page_rows() * plane.row_bytes()
     }
 
     /// Its workspace. Pages whose slots int32 cannot address fit none.
     pub fn bytes(&self) -> usize {
-        if self.pages().saturating_mul(self.block_size) > 1 << 31 {
+        if self.pages().saturating_mul(self.cache.sharding.page_rows()) > 1 << 31 {
             return usize::MAX;
         }
         let received = if self.lands_in_place {

@@ -6,6 +6,7 @@
 mod budget;
 mod division;
 mod history;
+mod pools;
 mod routes;
 mod scoring;
 mod setting;
@@ -15,6 +16,7 @@ mod waves;
 pub(crate) use budget::{FINGERPRINT_BYTES, Rooms, write_bytes};
 pub(crate) use division::{Attending, Division};
 pub(crate) use history::{Gathering, HistoryLayout, Taken, Waves};
+pub(crate) use pools::StagedPools;
 pub use routes::{RequestRoutes, Route};
 pub(crate) use scoring::Scoring;
 pub(crate) use setting::Setting;
@@ -167,11 +169,12 @@ impl Strategy {
         let scoring =
             Scoring { replicated: !step.decodes_are_sharded(), in_place: indexer == Route::MoveQueries };
         let mut loads = [Load::default(); 4];
+        let keys = setting.index.pooling.keys(short);
         loads[scoring.index()] = Load {
             tokens: shape.tokens,
-            pairs: shape.tokens as f64 * short as f64,
-            keys: shape.requests as f64 * short as f64,
-            longest: short,
+            pairs: shape.tokens as f64 * keys as f64,
+            keys: shape.requests as f64 * keys as f64,
+            longest: keys,
         };
         loads
     }
@@ -179,7 +182,7 @@ impl Strategy {
     fn choose_eagerly(&mut self, setting: &Setting, step: &Step, blocks: &mut BlockSet) -> [Load; 4] {
         let config = &setting.config;
         self.padding = RequestRoutes::IDLE;
-        self.first_scored = if config.routing.is_upstream() { 0 } else { config.shape.topk };
+        self.first_scored = if config.routing.is_upstream() { 0 } else { config.topk_columns() };
         let taken = match config.routing.routes {
             Routes::Gather => Taken::AsUpstream,
             _ if config.host_writes_cache => Taken::All,
@@ -205,6 +208,7 @@ impl Strategy {
         self.main_gathering =
             fitter.fit(setting.main, setting.budget.history_room() - self.index_gathering.bytes);
 
+        let pooling = setting.index.pooling;
         let mut totals = Totals::default();
         let mut loads = [Load::default(); 4];
         for (entry, choice) in step.requests.iter().zip(&self.choices).filter(|(entry, _)| entry.seq_len > 0)
@@ -216,9 +220,10 @@ impl Strategy {
             let tokens = step.tokens_on_a_rank(entry, entry.seq_len - first);
             let load = &mut loads[scoring.index()];
             load.tokens += tokens;
-            load.pairs += tokens as f64 * (first + 1 + entry.seq_len) as f64 / 2.0;
-            load.keys += entry.seq_len as f64;
-            load.longest = load.longest.max(entry.seq_len);
+            let keys = pooling.keys(entry.seq_len);
+            load.pairs += tokens as f64 * (pooling.keys(first + 1) + keys) as f64 / 2.0;
+            load.keys += keys as f64;
+            load.longest = load.longest.max(keys);
         }
         for (attending, size) in Attending::ALL.into_iter().zip(totals.passes) {
             let best = || setting.best_division(setting.route_prices(), attending, size.held, size.context);
@@ -240,12 +245,14 @@ impl Strategy {
         only_split[scoring.index()] = Some(true);
         let [Some(division), None, None] = self.divisions else { return false };
         // A host that writes the caches also selects and attends in separate calls, with the top-k whole between.
+        // Selected pools are no rows of the top-k yet, and are too few for their travel to matter.
         let possible = division.slices > 1
             && self.query_splits == only_split
             && config.routing.query_split == QuerySplit::Auto
             && topology.indexer_shards() == 1
             && self.main_gathering.waves == Waves::OfRequests(1)
-            && !config.host_writes_cache;
+            && !config.host_writes_cache
+            && !config.pooling().is_on();
         if !possible {
             return false;
         }

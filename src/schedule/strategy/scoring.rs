@@ -113,12 +113,15 @@ impl Scoring {
     pub fn bytes(self, topology: &Topology, records: &Records, held: usize) -> usize {
         let scored = held * self.holders_in_shard_group(topology);
         let in_place = |rows: usize| if self.in_place { rows } else { 0 };
+        let pooled = if records.expands_selection() { held } else { 0 };
         let buffers = [
             (scored, records.index_query_bytes),
             (in_place(scored), records.candidates.bytes),
             (in_place(held * topology.indexer_shards()), records.candidates.bytes),
-            (held, records.indices_bytes),
-            (held, records.indices_bytes),
+            (held, records.selection_bytes),
+            (held, records.selection_bytes),
+            (pooled, records.selection_bytes),
+            (pooled, records.indices_bytes),
         ];
         total(buffers.map(|(rows, record)| rows.saturating_mul(record)))
     }
@@ -138,7 +141,7 @@ impl Scoring {
         let keys = (load.keys / ways).max(load.longest as f64);
         let work = prices.indexer(load.pairs / ways / shards, keys / shards);
         let delivery = self.delivery_axis(topology, split).map_or(0.0, |axis| {
-            let bytes = load.tokens as f64 * records.indices_bytes as f64;
+            let bytes = load.tokens as f64 * records.selection_bytes as f64;
             let received = bytes * (team - 1) as f64 / team as f64;
             prices.collective(PatternKind::AllGather, axis, received) + prices.other(bytes)
         });

@@ -103,7 +103,7 @@ impl Fitter<'_> {
         let choices = &*self.choices;
         let gathered = || (0..choices.len()).filter(|&request| choices[request].wave(cache.kind).is_some());
         self.blocks.fill(gathered().map(|request| taken.blocks(step, request)), step.blocks_needed);
-        let fresh_pages = gathered().map(|request| taken.fresh_pages(step, request)).sum();
+        let fresh_pages = gathered().map(|request| taken.fresh_pages(step, request, &cache)).sum();
         let bytes =
             HistoryLayout::new(&self.setting.config, cache, self.blocks.ids().len(), fresh_pages).bytes();
         (bytes <= room).then_some(Gathering { taken, waves: Waves::OfRequests(1), bytes })

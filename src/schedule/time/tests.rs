@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::*;
 use crate::config::{AttentionShape, Limits};
 use crate::memory::DType;
+use crate::plan::Model;
 
 fn published(what: &str) -> Vec<Value> {
     let rows: Vec<Value> =
@@ -17,15 +18,7 @@ fn size(row: &Value, field: &str) -> usize {
 }
 
 fn prices(row: &Value, ranks: usize, index_heads: usize) -> Prices {
-    let shape = AttentionShape {
-        heads: 128,
-        latent_dim: 512,
-        rope_dim: 64,
-        index_heads,
-        index_dim: 128,
-        topk: 2048,
-        scale: 1.0,
-    };
+    let shape = AttentionShape { index_heads, ..Model::named("deepseek-v3.2").unwrap().shape };
     let config =
         LayerConfig::new(Topology::new(ranks, 1, 1).unwrap(), shape, DType::Bf16, Limits::new(1, 1, 1));
     Prices::on(if row["hardware"] == "A3" { Hardware::A3 } else { Hardware::A2 }, &config)

@@ -5,22 +5,14 @@ use strum::VariantArray;
 use super::super::forecast::all_programs;
 use super::super::{Scheduler, memory};
 use super::*;
-use crate::config::{AttentionShape, LayerConfig, Limits, QuerySplit, TokenSplit};
+use crate::config::{LayerConfig, Limits, QuerySplit, TokenSplit};
 use crate::memory::DType;
-use crate::plan::{Batch, Planner, Request};
+use crate::plan::{Batch, Model, Planner, Request};
 
 /// Two decodes, a short extension and a long chunk at production sizes, in a workspace that needs tiles.
 fn programs() -> (Vec<Program>, Topology) {
     let topology = Topology::new(2, 2, 4).unwrap().with_indexer_shards(2).unwrap();
-    let shape = AttentionShape {
-        heads: 128,
-        latent_dim: 512,
-        rope_dim: 64,
-        index_heads: 64,
-        index_dim: 128,
-        topk: 2048,
-        scale: 0.1,
-    };
+    let shape = Model::named("deepseek-v3.2").unwrap().shape;
     let mut config = LayerConfig::new(topology, shape, DType::Bf16, Limits::new(4096, 4, 65536));
     config.workspace_bytes = Some(200 << 20);
     config.token_split = TokenSplit::On;

@@ -65,6 +65,17 @@ OPERATOR(aclnnAdd, In self, In other, const aclScalar *alpha, Out out) {
 }
 END_OPERATOR
 
+OPERATOR(aclnnMul, In self, In other, Out out) {
+    Tensor target = op.output("out", out), left = op.input("self", self), right = op.input("other", other);
+    for (const Tensor &tensor : {left, right, target}) tensor.expect(F32, target.shape);
+    op.run = [=] {
+        std::vector<float> values = left.floats(), factors = right.floats();
+        for (size_t at = 0; at < values.size(); at++) values[at] *= factors[at];
+        target.set(values);
+    };
+}
+END_OPERATOR
+
 OPERATOR(aclnnMuls, In self, const aclScalar *other, Out out) {
     Tensor source = op.input("self", self), target = op.output("out", out);
     EXPECT(source.type == I32, "the emulator multiplies only int32");
@@ -117,6 +128,25 @@ END_OPERATOR
 
 OPERATOR(aclnnLog, In self, Out out) {
     map_floats(op, self, out, [](float value) { return std::log(value); });
+}
+END_OPERATOR
+
+OPERATOR(aclnnSoftmax, In self, int64_t dim, Out out) {
+    Tensor source = op.input("self", self), target = op.output("out", out);
+    EXPECT(source.type == F32 && dim == 0, "the emulator takes only f32, along axis 0");
+    target.expect(F32, source.shape);
+    op.run = [=] {
+        std::vector<float> values = source.floats();
+        size_t columns = values.size() / source.dim(0);
+        for (size_t column = 0; column < columns; column++) {
+            float peak = -INFINITY, total = 0;
+            for (size_t at = column; at < values.size(); at += columns) peak = std::max(peak, values[at]);
+            for (size_t at = column; at < values.size(); at += columns)
+                total += values[at] = std::exp(values[at] - peak);
+            for (size_t at = column; at < values.size(); at += columns) values[at] /= total;
+        }
+        target.set(values);
+    };
 }
 END_OPERATOR
 

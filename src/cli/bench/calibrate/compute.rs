@@ -2,6 +2,7 @@
 
 use super::samples::{Operation, Role, Sample, least_us};
 use crate::backend::{Attend, Backend, Coverage, IndexKeys, MainKeys, Rows, Select};
+use crate::config::MAX_CALL_HEADS;
 use crate::config::packed_row_bytes;
 use crate::error::Result;
 use crate::memory::{Buffer, DType, Tensor};
@@ -13,8 +14,6 @@ pub(super) const MOST_KEYS: usize = 1 << 17;
 /// These lie on both sides of multiples of 20 and 24, so that the steps in time show the count of cores.
 const ATTENTION_TOKENS: &[usize] = &[1, 2, 3, 4, 8, 16, 20, 21, 24, 25, 32, 41, 48, 49, 96, MOST_TOKENS];
 const CHECKED_ATTENTION_TOKENS: &[usize] = &[1, 5, 12, 22, 36, 72, 160];
-/// The most heads that the vendor's attention takes in one call.
-const MOST_HEADS: usize = 128;
 
 /// Queries, and the keys that they see beyond the top-k. With fewer queries, reading would outlast scoring.
 const INDEXER_SIZES: &[(usize, usize)] = &[
@@ -110,7 +109,7 @@ impl Bench<'_> {
 
     fn attention(&mut self) -> Result<Vec<Sample>> {
         let LayerConfig { shape, dtype, topology, .. } = *self.config;
-        let most_heads = shape.heads.min(MOST_HEADS);
+        let most_heads = shape.heads.min(MAX_CALL_HEADS);
         // Every query sees this history, of which it selects an eighth at most.
         let history = 8 * shape.topk;
         let pages = (history + MOST_TOKENS).div_ceil(topology.block_size());

@@ -11,7 +11,7 @@ use std::io::Write;
 use std::path::Path;
 
 use super::Args;
-use crate::cli::options;
+use crate::cli::options::{self, LayerSizes};
 use crate::cli::output::write_json;
 use crate::plan::{Hardware, LayerConfig, Limits, Routing};
 use file::HardwareFile;
@@ -20,7 +20,8 @@ use report::Report;
 pub(super) fn run(args: &Args, path: &Path, out: &mut dyn Write) -> anyhow::Result<()> {
     let shape = options::model(&args.model)?.shape;
     let limits = Limits::new(compute::MOST_TOKENS, 1, compute::MOST_KEYS);
-    let config = args.layer.config(args.topology.topology()?, shape, limits)?;
+    // The operators cost the same for a key, whatever it stands for.
+    let config = args.layer.config(args.topology.topology()?, LayerSizes { shape, index_pool: 1 }, limits)?;
     // The planning figures would hide the fitted ones when the fit is judged.
     let config = LayerConfig { routing: Routing::default(), workspace_bytes: None, ..config };
     let file = HardwareFile::prepare(path, &args.model)?;
