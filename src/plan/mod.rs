@@ -15,6 +15,8 @@ mod writes;
 pub use batch::{Batch, GraphShape, Request};
 pub(crate) use exchange::Exchange;
 pub use metadata::{Metadata, Table};
+#[cfg(feature = "cli")]
+pub(crate) use model::LinearAttention;
 pub use model::Model;
 pub use planner::Planner;
 pub use step::Row;

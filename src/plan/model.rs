@@ -2,6 +2,7 @@
 
 mod config_file;
 mod formulas;
+mod linear_attention;
 mod other_keys;
 mod section;
 
@@ -10,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::memory::DType;
 use crate::topology::Topology;
 use formulas::{periodic_indexers, softmax_scale, yarn_mscale};
+pub(crate) use linear_attention::LinearAttention;
 
 /// What the sparse attention layers of a model look like.
 #[derive(Clone, Debug)]
@@ -29,12 +31,16 @@ pub struct Model {
     /// The `model_type` of its `config.json`.
     #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     pub(crate) model_type: Option<String>,
+    /// Set for GLM-5.3-Flash's family alone.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
+    pub(crate) linear_attention: Option<LinearAttention>,
 }
 
-/// Models with the same layers are equal, whatever their type is called.
+/// Models with the same sparse layers are equal, whatever their type is called.
 impl PartialEq for Model {
     fn eq(&self, other: &Self) -> bool {
-        let Self { shape, index_pool, indexer_layers, max_context, model_type: _ } = self;
+        let Self { shape, index_pool, indexer_layers, max_context, model_type: _, linear_attention: _ } =
+            self;
         *shape == other.shape
             && *index_pool == other.index_pool
             && *indexer_layers == other.indexer_layers
@@ -65,6 +71,7 @@ impl Model {
             indexer_layers,
             max_context: Some(max_context),
             model_type: Some(model_type.to_owned()),
+            linear_attention: None,
         };
         match name.to_lowercase().as_str() {
             "deepseek-v3.2" => Ok(model("deepseek_v32", deepseek, vec![true; 61], 163_840)),
@@ -73,7 +80,11 @@ impl Model {
             "glm-5.3-flash" => {
                 // Every fourth of its 45 layers is sparse. The others are linear attention.
                 let shape = AttentionShape { rope_dim: 0, scale: softmax_scale(256, 1.0), ..glm };
-                Ok(Self { index_pool: 4, ..model("glm5_next_text", shape, vec![true; 11], 1 << 20) })
+                Ok(Self {
+                    index_pool: 4,
+                    linear_attention: Some(LinearAttention::GLM_5_3_FLASH),
+                    ..model("glm5_next_text", shape, vec![true; 11], 1 << 20)
+                })
             }
             _ => {
                 let known = Self::NAMES.join(", ");

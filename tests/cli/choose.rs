@@ -142,6 +142,27 @@ fn the_plugin_shards_each_cache_wholly_or_not_at_all() {
 }
 
 #[test]
+fn glm_5_3_flash_is_launched_with_vllm_ascends_shards_and_blocks() {
+    let launchable = |options: &str| {
+        let answer = choose(&format!("--model glm-5.3-flash --context 64k {options}"));
+        assert!(rows(&answer).iter().all(|row| !row["flags"].as_str().unwrap().contains("SHARDS")));
+        let mut layouts: Vec<_> =
+            rows(&answer).iter().filter(|row| row["plugin"] == true).map(layout).collect();
+        layouts.retain(|[_, pcp, ..]| *pcp == 1);
+        layouts.sort_unstable();
+        layouts
+    };
+    assert_eq!(launchable("--devices 8"), [[8, 1, 1, 1], [8, 1, 8, 8]]);
+    // vllm-ascend makes these blocks of 1,152 tokens, which is more than a page.
+    assert_eq!(launchable("--devices 4"), [[4, 1, 1, 1]]);
+    assert_eq!(launchable("--devices 8 --kv-cache int8"), [[8, 1, 1, 1]]);
+
+    // In each of 11 layers, a token takes 1024 bytes and a quarter of a key's 256.
+    let answer = choose("--model glm-5.3-flash --devices 1 --context 64k --cache-gb 10");
+    assert_eq!(rows(&answer)[0]["kv_tokens"], 10_000_000_000_u64 / (128 * 11 * (1024 + 64)) * 128);
+}
+
+#[test]
 fn what_the_plugin_or_the_npu_cannot_run_is_named() {
     for (changes, options, obstacle) in [
         (json!({}), "--block-size 64", "block size"),
@@ -149,6 +170,7 @@ fn what_the_plugin_or_the_npu_cannot_run_is_named() {
         (json!({"model_type": "axk2"}), "", "axk2"),
         (json!({"kv_lora_rank": 256}), "", "latent"),
         (json!({"qk_rope_head_dim": 0}), "", "rope"),
+        (json!({"index_kpool": 4}), "", "pooled"),
         (json!({"index_head_dim": 64}), "", "indexer width"),
         (json!({"index_n_heads": 96}), "", "indexer heads"),
         (json!({"num_attention_heads": 192}), "", "128 heads"),

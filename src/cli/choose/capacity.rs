@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::cli::options::npu_returns_scores;
+use super::scores_shards_in_place;
 use crate::error::{Result, ensure};
 use crate::plan::{LayerConfig, Model};
 use crate::schedule::Setting;
@@ -95,7 +95,7 @@ pub(super) struct Capacity {
 
 impl Capacity {
     pub fn new(memory: &MemoryArgs, model: &Model, config: &LayerConfig) -> Result<Self> {
-        let budget = Setting::new(config, npu_returns_scores(config))?.budget;
+        let budget = Setting::new(config, scores_shards_in_place(model, config))?.budget;
         let workspace_bytes = budget.enough as u64;
         let weight_bytes = memory.weight_bytes(&config.topology);
         let cache_bytes = match weight_bytes {

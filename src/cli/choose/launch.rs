@@ -43,6 +43,8 @@ fn variables(model: &Model, config: &LayerConfig, hardware: &HardwareName) -> Re
     let mut variables = vec!["ASCEND_SFA_ENABLE=1".to_owned()];
     match config.topology.indexer_shards() {
         1 => {}
+        // vllm-ascend shards that model's indexer cache unasked.
+        _ if model.linear_attention.is_some() => {}
         shards if shards == config.topology.dcp() => variables.push("ASCEND_SFA_INDEXER_SHARDS=0".to_owned()),
         shards => variables.push(format!("ASCEND_SFA_INDEXER_SHARDS={shards}")),
     }

@@ -17,7 +17,9 @@ use serde::Serialize;
 use super::options::{self, DEFAULT_MODEL, LayerArgs, MODEL_HELP, token_count};
 use super::output::{plural, progress, write_json};
 use crate::error::{Error, Result, ensure, ensure_size};
-use crate::plan::{Limits, MAX_POSITIONS, MAX_STEP_REQUESTS, MAX_STEP_TOKENS, MAX_TABLE_WORDS, Model};
+use crate::plan::{
+    LayerConfig, Limits, MAX_POSITIONS, MAX_STEP_REQUESTS, MAX_STEP_TOKENS, MAX_TABLE_WORDS, Model,
+};
 use crate::topology::{MAX_RANKS, Topology, divisors};
 use capacity::{Capacity, MemoryArgs};
 use launch::{HardwareName, Launch};
@@ -89,6 +91,11 @@ pub(super) fn run(args: Args, out: &mut dyn Write) -> anyhow::Result<()> {
         return write_json(out, &serde_json::json!({ "topologies": candidates, "recommended": recommended }));
     }
     Ok(report::write(&args, &model, &candidates, recommended, out)?)
+}
+
+/// Otherwise a sharded indexer cache is gathered. vllm-ascend's own indexer for GLM-5.3-Flash merges candidates.
+fn scores_shards_in_place(model: &Model, config: &LayerConfig) -> bool {
+    model.linear_attention.is_some() || options::npu_returns_scores(config)
 }
 
 impl Args {

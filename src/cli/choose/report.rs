@@ -36,8 +36,13 @@ fn write_question(args: &Args, model: &Model, out: &mut dyn Write) -> Result<()>
     writeln!(out, "prefill: the last {} tokens of one request; decode: {requests}", args.prefill_tokens())?;
     writeln!(
         out,
-        "Times are modelled, for one step of all attention layers, without projections or experts.\n"
-    )
+        "Times are modelled, for one step of all attention layers, without projections or experts."
+    )?;
+    if model.linear_attention.is_some() {
+        writeln!(out, "The linear-attention layers are left out of the times and of the memory.")?;
+        writeln!(out, "The times are with our indexer, but the plugin keeps vllm-ascend's for this model.")?;
+    }
+    writeln!(out)
 }
 
 fn write_table(candidates: &[Candidate], recommended: Option<&Candidate>, out: &mut dyn Write) -> Result<()> {

@@ -2,7 +2,8 @@
 
 use serde::Serialize;
 
-use crate::cli::options::{self, npu_returns_scores};
+use super::scores_shards_in_place;
+use crate::cli::options;
 use crate::cli::usage::Usage;
 use crate::error::Result;
 use crate::plan::{Batch, Cost, LayerConfig, Model, Request};
@@ -46,7 +47,7 @@ impl Steps {
 }
 
 fn price(model: &Model, config: &LayerConfig, batch: &Batch<'_>) -> Result<(f64, StepCost)> {
-    let npu_scores = npu_returns_scores(config);
+    let npu_scores = scores_shards_in_place(model, config);
     let on_npu = Busiest::new(config, batch, npu_scores)?;
     let scores_matter = config.topology.indexer_shards() > 1;
     let ours =

@@ -5,10 +5,10 @@ use std::ops::RangeInclusive;
 use serde::Deserialize;
 use serde_json::Number;
 
-use super::Model;
 use super::formulas::{periodic_indexers, softmax_scale, yarn_mscale};
 use super::other_keys::{check_unknown, other_design, refuse_misspelt, refuse_other_designs};
 use super::section::{Section, replace_non_finite};
+use super::{LinearAttention, Model};
 use crate::error::{Error, Result, ensure};
 use crate::plan::{AttentionShape, MAX_INDEX_POOL, MAX_POSITIONS, MAX_TOPK, MAX_WIDTH};
 
@@ -87,6 +87,7 @@ pub(super) fn read(text: &str) -> Result<(Model, Vec<String>)> {
         index_pool: file.index_pool(shape.topk)?,
         indexer_layers: file.indexer_layers()?,
         max_context: max_context.map(|len| len.min(MAX_POSITIONS)),
+        linear_attention: file.is_hybrid_glm().then(|| LinearAttention::read(section)).transpose()?,
         model_type,
     };
     Ok((model, warnings))

@@ -273,7 +273,8 @@ fn narrow_slots(config: &LayerConfig, shards: usize) -> Option<usize> {
     /// The vendor's kernel takes an index row in blocks of this many.
     const BLOCK: usize = 128;
     let topk = config.topk_columns();
-    let mean = topk.div_ceil(shards);
+    // An unfinished pool is among the latest tokens, so it needs no room of its own.
+    let mean = config.shape.topk.div_ceil(shards);
     let roomy = mean + (2 * config.topology.interleave()).max(mean / 4);
     let slots = if topk > BLOCK { roomy.next_multiple_of(BLOCK) } else { roomy };
     (slots < topk).then_some(slots)
