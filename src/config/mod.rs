@@ -12,7 +12,9 @@ pub(crate) use cache::{CacheKind, CacheLayout, PackedRow, QUANT_GROUP, packed_ro
 pub use hardware::Hardware;
 pub use limits::{Limits, MAX_POSITIONS, MAX_SPECULATIVE_TOKENS, MAX_STEP_REQUESTS, MAX_STEP_TOKENS};
 pub use pooling::MAX_INDEX_POOL;
-pub(crate) use pooling::{Pooling, check_pool_size};
+pub(crate) use pooling::Pooling;
+#[cfg(feature = "cli")]
+pub(crate) use pooling::check_pool_size;
 pub use routing::{QuerySplit, Routes, Routing, TokenSplit};
 pub(crate) use shape::MAX_CALL_HEADS;
 pub use shape::{AttentionShape, MAX_TOPK, MAX_WIDTH};

@@ -17,7 +17,10 @@ use crate::rig::{assert_refused, npu};
 fn pooled(sizes: (usize, usize, usize), shards: usize, pool: usize) -> LayerConfig {
     let mut config = config(sizes, shards);
     let copies = sizes.2 / shards;
-    let block_size = (1..).map(|n| 16 * n).find(|n| n % pool == 0 && n * copies / pool % 16 == 0).unwrap();
+    let block_size = (1..)
+        .map(|n| 16 * n)
+        .find(|n: &usize| n.is_multiple_of(pool) && (n * copies).is_multiple_of(16 * pool))
+        .unwrap();
     config.topology = config.topology.with_blocks(block_size, if shards > 1 { pool } else { 1 }).unwrap();
     config.shape.topk = 3 * pool;
     config.index_pool = pool;
