@@ -46,6 +46,17 @@ def decode_graphs(*sizes, warm_up=False):
     }
 
 
+def cache_options(main_cache, index_cache):
+    if main_cache == index_cache == "auto":
+        return {}
+    # The runner quantises only from 16 bits.
+    return {
+        "dtype": "bfloat16",
+        "kv_cache_dtype": main_cache,
+        "attention_config": {"indexer_kv_dtype": index_cache},
+    }
+
+
 class Report(NamedTuple):
     """What one rank has done."""
 

@@ -11,7 +11,7 @@ import recipes
 import torch
 import workloads
 from checkpoints import SIZES, glm
-from offline import decode_graphs, mtp, run
+from offline import cache_options, decode_graphs, mtp, run
 from safetensors.torch import load_file
 
 SIZES_WITHOUT_DCP = (2, 1, 1)
@@ -57,17 +57,6 @@ class Combination(NamedTuple):
         if self.recomputes:
             options |= handover.DECODE_NODE
         return options
-
-
-def cache_options(main_cache, index_cache):
-    if main_cache == index_cache == "auto":
-        return {}
-    # The runner quantises only from 16 bits.
-    return {
-        "dtype": "bfloat16",
-        "kv_cache_dtype": main_cache,
-        "attention_config": {"indexer_kv_dtype": index_cache},
-    }
 
 
 @cache
