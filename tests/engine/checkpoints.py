@@ -1,6 +1,6 @@
 """Tiny random checkpoints, written by transformers.
 
-usage: checkpoints.py {deepseek,glm,glm-moe} FOLDER
+usage: checkpoints.py {deepseek,glm,glm-moe,glm-flash} FOLDER
 """
 
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 SIZES = {
     "vocab_size": 256,
@@ -39,6 +39,14 @@ EXPERTS = {
     "topk_method": "noaux_tc",
     "scoring_func": "sigmoid",
 }
+# From GLM-5.3-Flash's published configuration. vllm-ascend needs these fields, and assumes this epsilon.
+GLM_FLASH = {
+    "index_kpool": 4,
+    "index_share_for_mtp_iteration": True,
+    "mhc": True,
+    "mla_use_nope": True,
+    "rms_norm_eps": 1e-5,
+}
 
 
 def deepseek(layers=2, **changes):
@@ -62,19 +70,51 @@ def glm_moe():
     return glm("FS", **EXPERTS)
 
 
-@torch.no_grad()
+def glm_flash(pattern="LFF", **changes):
+    """GLM-5.3-Flash, which is published with a vision tower. A layer is `L` if it has linear attention."""
+    layers = {
+        "num_hidden_layers": len(pattern),
+        "layer_types": ["linear_attention" if kind == "L" else "indexed_attention" for kind in pattern],
+        "mlp_layer_types": ["dense"] * len(pattern),
+        "qk_rope_head_dim": 0,
+        # Their state makes vllm-ascend choose blocks of several pages, as it does for the real model.
+        "linear_num_heads": 16,
+        "pad_token_id": None,
+    }
+    vision = {"depth": 1, "hidden_size": 64, "num_heads": 4, "intermediate_size": 64}
+    return transformers.Glm5NextConfig(
+        text_config=SIZES | GLM_FLASH | layers | changes,
+        vision_config=vision | {"out_hidden_size": SIZES["hidden_size"], "projection_intermediate_size": 64},
+        architectures=["Glm5NextForConditionalGeneration"],
+    )
+
+
 def write(config, folder):
     """Writes the checkpoint, and returns the model."""
+    file = Path(folder, "model.safetensors")
+    if config.model_type == "glm5_next":
+        model = _random(transformers.AutoModelForImageTextToText, config)
+        # This also gives the weights their published names.
+        model.save_pretrained(folder)
+        weights = load_file(file)
+        weights |= _mtp_layer(config.text_config, weights, "model.language_model")
+    else:
+        model = _random(transformers.AutoModelForCausalLM, config)
+        config.save_pretrained(folder)
+        weights = _one_tensor_an_expert(model.state_dict())
+        if hasattr(config, "num_nextn_predict_layers"):
+            weights |= _mtp_layer(config, weights, "model")
+    save_file(weights, file, {"format": "pt"})
+    return model
+
+
+@torch.no_grad()
+def _random(auto_class, config):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = auto_class.from_config(config, attn_implementation="eager").eval()
     for name, weight in model.named_parameters():
         if weight.dim() > 1:
             weight.normal_(0, 1 if "embed_tokens" in name else weight.shape[-1] ** -0.5)
-    weights = _one_tensor_an_expert(model.state_dict())
-    if hasattr(config, "num_nextn_predict_layers"):
-        weights |= _mtp_layer(config, weights)
-    config.save_pretrained(folder)
-    save_file(weights, Path(folder, "model.safetensors"), {"format": "pt"})
     return model
 
 
@@ -93,22 +133,25 @@ def _one_tensor_an_expert(weights):
     return unstacked
 
 
-def _mtp_layer(config, weights):
-    """A copy of the first layer that sees the next token's embedding, so that some drafts are accepted."""
-    first, hidden = "model.layers.0.", config.hidden_size
+def _mtp_layer(config, weights, root):
+    """A copy of the first sparse layer. It sees the next token's embedding, so some drafts are accepted."""
+    indexer = min(name for name in weights if ".self_attn.indexer." in name)
+    first = indexer.partition("self_attn")[0]
     layer = {name.removeprefix(first): weight for name, weight in weights.items() if name.startswith(first)}
+    # An MTP layer has a single residual stream.
+    layer = {name: weight for name, weight in layer.items() if not name.startswith("hc_")}
+    hidden = config.hidden_size
     for norm in "enorm", "hnorm", "shared_head.norm":
         layer[f"{norm}.weight"] = torch.ones(hidden)
     layer["eh_proj.weight"] = torch.eye(hidden, 2 * hidden)
-    layer["embed_tokens.weight"] = weights["model.embed_tokens.weight"]
+    layer["embed_tokens.weight"] = weights[f"{root}.embed_tokens.weight"]
     layer["shared_head.head.weight"] = weights["lm_head.weight"]
-    return {
-        f"model.layers.{config.num_hidden_layers}.{name}": weight.clone() for name, weight in layer.items()
-    }
+    prefix = f"{root}.layers.{config.num_hidden_layers}"
+    return {f"{prefix}.{name}": weight.clone() for name, weight in layer.items()}
 
 
 if __name__ == "__main__":
-    kinds = {"deepseek": deepseek, "glm": glm, "glm-moe": glm_moe}
+    kinds = {"deepseek": deepseek, "glm": glm, "glm-moe": glm_moe, "glm-flash": glm_flash}
     if len(sys.argv) != 3 or sys.argv[1] not in kinds:
         sys.exit(__doc__)
     write(kinds[sys.argv[1]](), sys.argv[2])

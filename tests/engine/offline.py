@@ -65,7 +65,7 @@ class Report(NamedTuple):
     journal: list[tuple]
     """Since the last report."""
     layers: int
-    """Its layers of the target model."""
+    """Its sparse layers of the target model."""
     selecting_layers: int
 
     def count(self, *entry):
@@ -76,6 +76,8 @@ def report(worker):
     config = worker.model_config.hf_text_config
     layers = range(*worker.model_config.get_layers_start_end_indices(worker.parallel_config))
     pattern = getattr(config, "index_topk_pattern", None) or "F" * config.num_hidden_layers
+    if "linear_attention" in getattr(config, "layer_types", ()):
+        layers = [layer for layer in layers if config.layer_types[layer] != "linear_attention"]
     selecting_layers = sum(pattern[layer] == "F" for layer in layers)
     return Report(ascend_sfa.vllm.stats(), journal.take(), len(layers), selecting_layers)
 

@@ -5,6 +5,7 @@ from operator import attrgetter
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import checkpoints
 import pytest
 import recipes
 import transformers
@@ -21,6 +22,7 @@ from ascend_sfa.vllm import register
 MODELS = {
     "deepseek_v32": (transformers.DeepseekV32Config, "DeepseekV32ForCausalLM"),
     "glm_moe_dsa": (transformers.GlmMoeDsaConfig, "GlmMoeDsaForCausalLM"),
+    "glm5_next": (transformers.Glm5NextConfig, "Glm5NextForConditionalGeneration"),
     "deepseek_v4": (transformers.DeepseekV4Config, "DeepseekV4ForCausalLM"),
 }
 KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer", "colocated": "kv_both"}
@@ -34,6 +36,9 @@ def configure(tmp_path, monkeypatch):
     def configure(model_type="deepseek_v32", **options):
         config_class, architecture = MODELS[model_type]
         sizes = {"max_position_embeddings": 1 << 20, "num_nextn_predict_layers": 1}
+        if model_type == "glm5_next":
+            sizes = {"text_config": sizes | checkpoints.GLM_FLASH}
+            options["language_model_only"] = True
         config_class(architectures=[architecture], **sizes).save_pretrained(tmp_path)
         clear_ascend_config()
         options = {"skip_tokenizer_init": True, "dtype": "bfloat16", "max_model_len": 8192} | options
@@ -95,7 +100,9 @@ def options_of(recipe):
     return options
 
 
-@pytest.mark.parametrize("recipe", recipes.ALL, ids=lambda recipe: recipe["source"].rpartition("/")[2])
+@pytest.mark.parametrize(
+    "recipe", recipes.ALL + recipes.GLM_FLASH, ids=lambda recipe: recipe["source"].rpartition("/")[2]
+)
 def test_a_published_recipe_is_served(recipe, configure, monkeypatch):
     options = options_of(recipe)
     if recipe["main_cache"] == "fp8":
@@ -187,3 +194,28 @@ def test_a_kv_connector_keeps_the_indexer_cache_whole(configure, monkeypatch):
         True,
         ["ascend-sfa does not shard the indexer cache with a KV connector."],
     )
+
+
+def test_glm_flash_under_dcp_needs_blocks_that_an_npu_takes_as_pages(configure):
+    def with_int8_cache(ranks):
+        sizes = {"tensor_parallel_size": ranks, "decode_context_parallel_size": ranks}
+        return configure("glm5_next", kv_cache_dtype="int8", **sizes)
+
+    config = with_int8_cache(16)
+    assert config.cache_config.block_size == config.parallel_config.cp_kv_cache_interleave_size == 640
+    assert start_worker(config) == (True, [])
+    assert_left_to_stock(with_int8_cache(8), "DCP with blocks of more than 1024 tokens")
+    bf16_on_four = configure("glm5_next", tensor_parallel_size=4, decode_context_parallel_size=4)
+    assert_left_to_stock(bf16_on_four, "DCP with blocks of more than 1024 tokens")
+
+
+def test_glm_flash_ignores_indexer_shards_and_says_so(configure, monkeypatch):
+    from ascend_sfa.vllm._config import layer_config
+
+    monkeypatch.setenv("ASCEND_SFA_INDEXER_SHARDS", "0")
+    config = configure("glm5_next", tensor_parallel_size=8, decode_context_parallel_size=8)
+    assert layer_config(config, scale=1.0).topology.indexer_shards == 1
+    with patch("ascend_sfa.vllm._shards.logger") as logger:
+        assert start_worker(config) == (True, [])
+    (call,) = logger.method_calls
+    assert "ignores ASCEND_SFA_INDEXER_SHARDS" in call.args[0]

@@ -16,8 +16,14 @@ class RunnerCommunicator(TorchCommunicator):
     In HCCL's AIV mode, which vllm-ascend's recipes set, two groups cannot communicate at once.
     """
 
-    def __init__(self, topology: Topology, device: Any) -> None:
+    def __init__(self, topology: Topology, device: Any, tp_on_dcp_group: bool) -> None:
+        """`tp_on_dcp_group` takes the DCP group for both where they have the same ranks.
+
+        The runner's pooled indexer uses that group, so ours can then be under way beside it.
+        """
         coordinators = {"tp": get_tp_group(), "dcp": get_dcp_group()}
+        if tp_on_dcp_group and topology.dcp > 1 and get_dcp_group().ranks == get_tp_group().ranks:
+            coordinators["tp"] = get_dcp_group()
         rank = get_tp_group().rank_in_group
         if topology.pcp > 1:
             coordinators["pcp"] = get_pcp_group()

@@ -7,7 +7,7 @@ from vllm_ascend.ascend_config import get_ascend_config
 from vllm_ascend.device import device_config
 
 from .._native import AttentionShape, LayerConfig, Limits, Topology
-from . import _settings, _shards
+from . import _pooled, _settings, _shards
 
 BLOCK_SIZE = 128
 MAIN_FORMATS: dict[str, Any] = {"auto": "auto", "bfloat16": "auto", "float16": "auto", "int8": "int8"}
@@ -38,7 +38,7 @@ def layer_config(config: Any, scale: float, **options: Any) -> LayerConfig:
         tp=parallel.tensor_parallel_size,
         pcp=pcp if spans_pcp(config) else 1,
         dcp=parallel.decode_context_parallel_size,
-        block_size=BLOCK_SIZE,
+        block_size=config.cache_config.block_size if _pooled.pages_are_blocks(config) else BLOCK_SIZE,
         indexer_shards=parallel.decode_context_parallel_size if _shards.is_active(config) else 1,
     )
     rows_a_request = 2 if pcp > topology.pcp else 1
@@ -56,15 +56,17 @@ def layer_config(config: Any, scale: float, **options: Any) -> LayerConfig:
         index_heads=model.index_n_heads,
         index_dim=model.index_head_dim,
         topk=model.index_topk,
+        index_pool=model.index_kpool if _pooled.is_active(config) else 1,
         scale=scale,
     )
+    reads_int8_keys = get_ascend_config().enable_sparse_li_c8 and not _pooled.is_active(config)
     return LayerConfig(
         topology,
         shape,
         config.model_config.dtype,
         limits,
         kv_cache=MAIN_FORMATS[config.cache_config.cache_dtype],
-        index_cache="int8" if get_ascend_config().enable_sparse_li_c8 else "auto",
+        index_cache="int8" if reads_int8_keys else "auto",
         host_writes_cache=True,
         # vLLM gives all ranks the same batch.
         check_steps=False,

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from .._errors import Error
 from .._native import Layer, Planner
 from .._types import GraphShape
-from . import _config, _modes, _settings
+from . import _config, _modes, _pooled, _settings
 from ._batch import longest_request, planner_batch, runner_rows
 from ._communicator import RunnerCommunicator
 from ._fields import DeviceFields, Uploader
@@ -30,9 +32,11 @@ class Engine:
     def __init__(self, config: Any, scale: float, device: Any) -> None:
         options = _config.layer_options()
         layer_config = _config.layer_config(config, scale, **options)
-        self.communicator = RunnerCommunicator(layer_config.topology, device)
+        self.topology = layer_config.topology
+        self.runner_selects = _pooled.is_active(config)
+        self.communicator = RunnerCommunicator(self.topology, device, tp_on_dcp_group=self.runner_selects)
         rank = self.communicator.rank
-        self.planner = Planner(layer_config.topology, layer_config.limits, rank)
+        self.planner = Planner(self.topology, layer_config.limits, rank)
         self.layer = Layer(layer_config, rank, self.communicator, device=device)
         self.layer_names: list[str] = []
         """The attention layers of this pipeline stage, in the order in which they run."""
@@ -46,6 +50,10 @@ class Engine:
         self._captured: set[GraphShape] = set()
         # vLLM's profile run skips the attention, and so would not see memory that the layer took later.
         reserved = self.layer.reserve()
+        if self.runner_selects:
+            shape = (config.scheduler_config.max_num_batched_tokens, 1, layer_config.shape.topk_columns)
+            self._dense_topk = torch.empty(shape, dtype=torch.int32, device=device)
+            reserved += self._dense_topk.nbytes
         logger.info_once("ascend-sfa has reserved %.1f MiB on %s.", reserved / 2**20, self.layer.backend)
 
     @staticmethod
@@ -56,6 +64,11 @@ class Engine:
             if isinstance(engine, Engine):
                 return engine
         return None
+
+    def dense_topk(self, topk: Any) -> Any:
+        """The runner's selection has gaps between its rows. The layer would copy it to unreserved memory."""
+        dense = self._dense_topk[: len(topk)]
+        return dense.copy_(topk[..., : dense.shape[-1]])
 
     def graph_shape(self, batch: Any, capturing: bool) -> GraphShape:
         """The key of the full graph that `batch` is padded for."""
@@ -77,6 +90,7 @@ class Engine:
         padded_tokens: int | None,
     ) -> Step:
         """Plans the step whose share on this rank is `batch`, and hands the plan to the layer."""
+        self._check_interleave()
         step = self.step = Step(check=None if graph else self._verifier.next_step(batch))
         if not graph and not batch.num_tokens:
             return step
@@ -86,7 +100,9 @@ class Engine:
             rows = runner_rows(requests, pcp_manager.sfa_segments_by_rank)
 
         def plan(shape: GraphShape | None) -> None:
-            planned = planner_batch(requests, cache_group, graph=shape, padded_tokens=padded_tokens)
+            planned = planner_batch(
+                requests, cache_group, self.topology, graph=shape, padded_tokens=padded_tokens
+            )
             if rows is None:
                 self.planner.split(planned)
             else:
@@ -101,3 +117,12 @@ class Engine:
                 plan(graph._replace(context=longest_request(requests)))
             step.fields = self._uploader.upload(self.planner.metadata(), graph)
         return step
+
+    def _check_interleave(self) -> None:
+        """vLLM settles it only after the weights have loaded, and so after the layer was built."""
+        interleave = self._config.parallel_config.cp_kv_cache_interleave_size
+        if self.topology.dcp > 1 and interleave != self.topology.interleave:
+            raise Error(
+                f"vLLM changed the DCP interleave from {self.topology.interleave} to {interleave} after the "
+                f"weights had loaded. Set --block-size {interleave}, or unset {_settings.SWITCH}."
+            )

@@ -8,13 +8,15 @@ from vllm.config import CUDAGraphMode, get_current_vllm_config, get_current_vllm
 from vllm_ascend.attention.context_parallel import sfa_cp
 from vllm_ascend.attention.indexer import AscendSFAIndexerBackend, AscendSFAIndexerMetadataBuilder
 from vllm_ascend.attention.sfa_v1 import AscendSFABackend, AscendSFAImpl
+from vllm_ascend.attention.utils import has_requests_to_run_as_prefill
 from vllm_ascend.worker.v2.block_table import AscendBlockTables
 from vllm_ascend.worker.v2.model_states.default import AscendModelState
+from vllm_ascend.worker.v2.model_states.mamba_hybrid import AscendMambaHybridModelState
 from vllm_ascend.worker.v2.pcp_manager import AscendPCPManager
 
 from .._errors import UnsupportedError
 from .._native import __version__
-from . import _config, _modes, _shards, pool
+from . import _config, _modes, _pooled, _shards, pool
 from ._attention import DcpImpl, Impl
 from ._batch import HostBlockTables
 from ._builders import DcpBuilder, IndexerBuilder, PcpDcpBuilder
@@ -38,6 +40,7 @@ def install() -> None:
     _wrap(AscendBlockTables, "append_block_ids", _append_block_ids)
     _wrap(AscendPCPManager, "_build_batch_layout", _build_batch_layout)
     _wrap(AscendModelState, "prepare_attn", _prepare_attn)
+    _wrap(AscendMambaHybridModelState, "prepare_attn", _prepare_attn)
     if get_current_vllm_config().kv_transfer_config is not None:
         pool.install()
 
@@ -67,7 +70,7 @@ def _choose_impl(stock: Callable[[], type]) -> type:
 @cache
 def _count_calls_of(impl: type) -> None:
     def count(stock: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not layer._is_mtp_layer:
+        if not _modes.is_draft_layer(layer):
             # The stock attention always follows the stock selection, unless the layer shares one.
             CALLS["stock_select"] += not layer.skip_topk
             CALLS["stock_attend"] += 1
@@ -77,11 +80,14 @@ def _count_calls_of(impl: type) -> None:
 
 
 def _summary(config: Any) -> str:
-    replaced = "selection and attention"
+    is_pooled = _pooled.is_active(config)
+    replaced = "the attention" if is_pooled else "selection and attention"
     if _modes.replaces_builders(config):
         replaced = f"the metadata builders, {replaced}"
     options = ", ".join(f"{name}={value}" for name, value in _config.layer_options().items())
     summary = f"ascend-sfa {__version__} replaces {replaced} ({options})."
+    if is_pooled:
+        summary += " This model's pooled indexer stays stock."
     if config.speculative_config is not None:
         summary += (
             " Draft steps have only upper bounds on the host, so the builders and MTP layers stay stock."
@@ -134,6 +140,8 @@ def _prepare_attn(
     graph = padded_tokens = None
     if for_capture or cudagraph_mode == CUDAGraphMode.FULL:
         graph = engine.graph_shape(input_batch, for_capture)
+    elif engine.runner_selects:
+        padded_tokens = _trimmed_padding(input_batch, state.pcp_manager)
     else:
         padded_tokens = _eager_padding(input_batch, cudagraph_mode, has_pcp=state.pcp_manager is not None)
     step = engine.load(input_batch, state.pcp_manager, cache_group, graph, padded_tokens)
@@ -164,3 +172,13 @@ def _eager_padding(batch: Any, cudagraph_mode: Any, has_pcp: bool) -> int | None
     if has_pcp or (batch.is_dummy and cudagraph_mode == CUDAGraphMode.PIECEWISE):
         return int(batch.num_tokens_after_padding)
     return int(batch.num_tokens) if batch.is_dummy else None
+
+
+def _trimmed_padding(batch: Any, pcp_manager: Any) -> int | None:
+    """The same for a layer without a rope part, which drops its padding unless PCP ranks exchange tokens."""
+    if batch.is_dummy:
+        return int(batch.num_tokens)
+    exchanges = pcp_manager is not None and (
+        pcp_manager.shard_decode_requests or has_requests_to_run_as_prefill(pcp_manager.global_batch)
+    )
+    return int(batch.num_tokens_after_padding) if exchanges else None

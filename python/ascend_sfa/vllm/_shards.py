@@ -10,7 +10,7 @@ from typing import Any
 from vllm_ascend.ascend_config import get_ascend_config
 from vllm_ascend.utils import should_reuse_topk
 
-from . import _settings
+from . import _pooled, _settings
 from ._log import logger
 
 
@@ -34,7 +34,7 @@ def _obstacles(config: Any) -> list[str]:
 
 
 def is_active(config: Any) -> bool:
-    return _settings.read().shards_indexer and not _obstacles(config)
+    return _settings.read().shards_indexer and not _pooled.is_active(config) and not _obstacles(config)
 
 
 def shard(indexer_cache: Any) -> None:
@@ -44,6 +44,12 @@ def shard(indexer_cache: Any) -> None:
 
 def announce(config: Any) -> None:
     if not _settings.read().shards_indexer:
+        return
+    if _pooled.is_active(config):
+        logger.info_once(
+            "ascend-sfa ignores ASCEND_SFA_INDEXER_SHARDS for this model. Its indexer is vllm-ascend's, "
+            "which always shards the cache over DCP."
+        )
         return
     if obstacles := _obstacles(config):
         logger.warning_once("ascend-sfa does not shard the indexer cache with %s.", " or ".join(obstacles))

@@ -157,14 +157,15 @@ class StepCheck:
         def slowest(name: str) -> float:
             return max(findings.milliseconds[name] for findings in ranks)
 
-        # A pipeline stage may have no indexer of its own.
-        selected = sum(findings.selected_keys for findings in ranks)
-        overlap = sum(findings.common_keys for findings in ranks) / selected if selected else 1.0
+        # A pipeline stage may have no indexer of its own, and a pooled indexer is always the runner's.
+        overlap = "no selection to compare"
+        if selected := sum(findings.selected_keys for findings in ranks):
+            overlap = f"top-k overlap {sum(findings.common_keys for findings in ranks) / selected:.2%}"
         logger.info(
-            "ascend-sfa verified %s: top-k overlap %.2f%%, largest error %.1e; "
+            "ascend-sfa verified %s: %s, largest error %.1e; "
             "ours %.2f ms (select %.2f, attend %.2f), stock %.2f ms (select %.2f, attend %.2f).",
             self._title,
-            100 * overlap,
+            overlap,
             max(findings.largest_error for findings in ranks),
             slowest("select") + slowest("attend"),
             slowest("select"),

@@ -121,6 +121,11 @@ def _install_tensors():
         return stock_to(tensor, *args, **kwargs)
 
     torch.Tensor.to = to
+    # An NPU also takes int32 indices.
+    stock_copy = torch.Tensor.index_copy_
+    torch.Tensor.index_copy_ = lambda tensor, dim, index, source: stock_copy(
+        tensor, dim, index.long(), source
+    )
     torch.Tensor.npu = torch.Tensor.pin_memory = lambda tensor, *args, **kwargs: tensor.clone()
     torch.Tensor.is_pinned = lambda *args: True
     torch.Tensor.record_stream = nothing

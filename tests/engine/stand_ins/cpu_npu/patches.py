@@ -129,8 +129,9 @@ def _device_properties(module):
 
 
 @after("vllm_ascend.patch.worker.patch_distributed")
+@after("transformers.models.glm5_next.configuration_glm5_next")
 def _torchvision(_module):
-    # Only now: transformers must not find it, and vllm-ascend's patches for vision models follow.
+    # Only now: transformers must not find it. vllm-ascend's vision patches follow, or GLM-5.3-Flash's model.
     import transformers.utils
 
     transformers.utils.is_torchvision_available()
@@ -179,6 +180,42 @@ def _indexer_rope(module):
     from .operators import basic
 
     module.rope_forward_triton_siso = launch(basic.rope_forward_triton_siso)
+
+
+@after("vllm_ascend.attention.indexer_kpool")
+def _pooled_indexer_package(module):
+    # The import only registers two operators. A stub of the whole package would divert other models' paths.
+    stock = module.import_module
+    module.import_module = lambda name: None if name == "cann_ops_transformer" else stock(name)
+
+
+@after("vllm_ascend.ops.triton.glm5_next_cann_keypool")
+def _pooled_selection(module):
+    from .operators.hybrid_kernels import Kernel, pack_indices
+
+    # It has a program for each token, so decodes and short prompts can afford the real one.
+    module._pack_indices_kernel = Kernel(module._pack_indices_kernel, pack_indices, real_programs=16)
+
+
+@after("vllm.v1.worker.utils")
+def _zero_new_blocks(module):
+    from .operators.hybrid_kernels import Kernel, zero_blocks
+
+    module._zero_kv_blocks_kernel = Kernel(module._zero_kv_blocks_kernel, zero_blocks)
+
+
+@after("vllm_ascend.ops.fused_rms_norm_gated")
+def _gated_norm(module):
+    from .operators import hybrid_kernels
+
+    module.rms_norm_gated = hybrid_kernels.rms_norm_gated
+
+
+@after("vllm_ascend.models.glm5next.mtp")
+def _mtp_input_norm(module):
+    from .operators import hybrid_kernels
+
+    module.fused_eh_norm = hybrid_kernels.fused_eh_norm
 
 
 @after("vllm_ascend.ops.triton.sparse_index_remap")

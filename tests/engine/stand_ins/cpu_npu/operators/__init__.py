@@ -1,10 +1,11 @@
 """Torch code for the vendor's operators, at the operator boundary: vllm-ascend's callers stay real."""
 
+import fla_npu.ops.ascendc
 import torch
 import torch_npu
 
 from ..graphs import launch
-from . import attention, basic, experts
+from . import attention, basic, experts, linear_attention, pooled_indexer
 
 
 def install():
@@ -17,3 +18,10 @@ def install():
                 # vllm-ascend builds these operators itself.
                 owner = torch.ops._C_ascend if name in attention.CUSTOM else torch_npu
                 setattr(owner, name, launch(function))
+    for owner, module, names in [
+        (fla_npu.ops.ascendc, linear_attention, linear_attention.FLA),
+        (torch.ops._C_ascend, linear_attention, linear_attention.CUSTOM),
+        (torch.ops.cann_ops_transformer, pooled_indexer, pooled_indexer.CANN),
+    ]:
+        for name in names:
+            setattr(owner, name, launch(getattr(module, name)))

@@ -18,7 +18,7 @@ def _rows(query_ends, lengths):
             yield row, slice(start, end), length, torch.arange(length - (end - start), length)[:, None]
 
 
-def _read(cache, pages, length):
+def read_pages(cache, pages, length):
     positions = torch.arange(length)
     page = cache.shape[1]
     return cache[pages[positions // page].long(), positions % page, 0]
@@ -39,7 +39,9 @@ def _select(query, weights, read_keys, options):
 
 
 def npu_lightning_indexer(query, key, weights, **options):
-    return _select(query, weights, lambda pages, length: _read(key, pages, length).float(), options), None
+    return _select(
+        query, weights, lambda pages, length: read_pages(key, pages, length).float(), options
+    ), None
 
 
 def npu_quant_lightning_indexer(query, key, weights, query_dequant_scale, key_dequant_scale, **options):
@@ -47,7 +49,10 @@ def npu_quant_lightning_indexer(query, key, weights, query_dequant_scale, key_de
     assert weights.dtype == query_dequant_scale.dtype == key_dequant_scale.dtype == torch.float16
 
     def read_keys(pages, length):
-        return _read(key, pages, length).float() * _read(key_dequant_scale, pages, length).float()[:, None]
+        return (
+            read_pages(key, pages, length).float()
+            * read_pages(key_dequant_scale, pages, length).float()[:, None]
+        )
 
     return _select(query, weights.float() * query_dequant_scale.float(), read_keys, options)
 
@@ -79,8 +84,11 @@ def _attend(query, latent_dim, read_keys, options):
 
 
 def npu_sparse_flash_attention(query, key, query_rope, key_rope, **options):
+    if query_rope is None:
+        query_rope, key_rope = query[..., :0], key[..., :0]
+
     def read_keys(pages, length):
-        return torch.cat([_read(key, pages, length), _read(key_rope, pages, length)], -1).float()
+        return torch.cat([read_pages(key, pages, length), read_pages(key_rope, pages, length)], -1).float()
 
     return _attend(torch.cat([query, query_rope], -1), query.shape[-1], read_keys, options)
 
@@ -91,7 +99,9 @@ def npu_kv_quant_sparse_flash_attention_vllm(query, key, rope_head_dim, tile_siz
     widths = [latent_dim, 2 * rope_head_dim, 4 * latent_dim // tile_size]
 
     def read_keys(pages, length):
-        latent, rope, scales = (part.contiguous() for part in _read(key, pages, length).split(widths, -1))
+        latent, rope, scales = (
+            part.contiguous() for part in read_pages(key, pages, length).split(widths, -1)
+        )
         latent = latent.float() * scales.view(torch.float32).repeat_interleave(tile_size, -1)
         return torch.cat([latent, rope.view(query.dtype).float()], -1)
 

@@ -18,6 +18,13 @@ def npu_swiglu(x, dim=-1):
     return torch.nn.functional.silu(gate) * up
 
 
+def npu_clipped_swiglu(x, alpha, limit, bias, interleaved, dim=-1):
+    assert not interleaved
+    gate, up = x.float().chunk(2, dim)
+    gate = gate.clamp(max=limit)
+    return (gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + bias)).to(x.dtype)
+
+
 def npu_rotary_mul(x, cos, sin, rotary_mode="half"):
     if rotary_mode == "interleave":
         return x * cos + torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2) * sin
