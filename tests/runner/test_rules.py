@@ -33,11 +33,11 @@ def configure(tmp_path, monkeypatch):
     monkeypatch.setenv("ASCEND_SFA_ENABLE", "1")
     register()
 
-    def configure(model_type="deepseek_v32", **options):
+    def configure(model_type="deepseek_v32", index_kpool=4, **options):
         config_class, architecture = MODELS[model_type]
         sizes = {"max_position_embeddings": 1 << 20, "num_nextn_predict_layers": 1}
         if model_type == "glm5_next":
-            sizes = {"text_config": sizes | checkpoints.GLM_FLASH}
+            sizes = {"text_config": sizes | checkpoints.GLM_FLASH | {"index_kpool": index_kpool}}
             options["language_model_only"] = True
         config_class(architectures=[architecture], **sizes).save_pretrained(tmp_path)
         clear_ascend_config()
@@ -207,6 +207,20 @@ def test_glm_flash_under_dcp_needs_blocks_that_an_npu_takes_as_pages(configure):
     assert_left_to_stock(with_int8_cache(8), "DCP with blocks of more than 1024 tokens")
     bf16_on_four = configure("glm5_next", tensor_parallel_size=4, decode_context_parallel_size=4)
     assert_left_to_stock(bf16_on_four, "DCP with blocks of more than 1024 tokens")
+
+
+@pytest.mark.parametrize(("pool", "page"), [(2, 128), (8, 128), (16, 256), (64, 1024)])
+def test_a_page_of_glm_flash_holds_pooled_keys_by_sixteens(configure, pool, page):
+    from ascend_sfa.vllm._config import layer_config
+
+    config = configure("glm5_next", index_kpool=pool, tensor_parallel_size=8)
+    assert start_worker(config) == (True, [])
+    assert layer_config(config, scale=1.0).topology.block_size == page
+    assert config.cache_config.block_size % page == 0
+
+
+def test_glm_flash_with_pools_too_large_for_a_page_stays_stock(configure):
+    assert_left_to_stock(configure("glm5_next", index_kpool=128, tensor_parallel_size=8), "index_kpool")
 
 
 def test_glm_flash_ignores_indexer_shards_and_says_so(configure, monkeypatch):

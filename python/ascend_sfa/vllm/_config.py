@@ -38,7 +38,7 @@ def layer_config(config: Any, scale: float, **options: Any) -> LayerConfig:
         tp=parallel.tensor_parallel_size,
         pcp=pcp if spans_pcp(config) else 1,
         dcp=parallel.decode_context_parallel_size,
-        block_size=config.cache_config.block_size if _pooled.pages_are_blocks(config) else BLOCK_SIZE,
+        block_size=_pooled.page_size(config) if _pooled.is_active(config) else BLOCK_SIZE,
         indexer_shards=parallel.decode_context_parallel_size if _shards.is_active(config) else 1,
     )
     rows_a_request = 2 if pcp > topology.pcp else 1

@@ -67,8 +67,12 @@ def _other_models(config: Any) -> dict[str, bool]:
     block_size = config.cache_config.block_size
     has_no_indexer = {"a model without an indexer": not getattr(model, "index_topk", None)}
     if model.model_type == _pooled.MODEL_TYPE:
-        is_too_large = _pooled.pages_are_blocks(config) and block_size > _pooled.MAX_PAGE_SIZE
-        return has_no_indexer | {f"DCP with blocks of more than {_pooled.MAX_PAGE_SIZE} tokens": is_too_large}
+        has_dcp = config.parallel_config.decode_context_parallel_size > 1
+        is_too_large = _pooled.is_active(config) and _pooled.page_size(config) > _pooled.MAX_PAGE_SIZE
+        return has_no_indexer | {
+            f"DCP with blocks of more than {_pooled.MAX_PAGE_SIZE} tokens": is_too_large and has_dcp,
+            "an index_kpool whose pages an NPU's attention does not take": is_too_large and not has_dcp,
+        }
     return has_no_indexer | {
         "a pooled indexer (index_kpool) in this model type": _pooled.is_active(config),
         "a rope width of zero": not getattr(model, "qk_rope_head_dim", 0),
