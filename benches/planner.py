@@ -1,4 +1,7 @@
-"""Times one rank's metadata for a step, beside vllm-ascend's code on one CPU thread. See docs/performance.md."""
+"""Times one rank's metadata for a step, beside vllm-ascend's code on one CPU thread.
+
+See docs/performance.md.
+"""
 
 import contextlib
 import json

@@ -42,6 +42,7 @@ struct AnyRequest {
 struct Case {
     sizes: [u8; 6],
     policy: [u8; 4],
+    index_pool: u8,
     graph: Option<[Size; 3]>,
     padded_tokens: Option<Size>,
     /// Changes to our own rows, which a runner then hands back: the rank, the row, the field and its value.
@@ -60,7 +61,8 @@ impl Case {
 
     fn config(&self, topology: Topology, limits: Limits) -> LayerConfig {
         let [routes, split, topk, flags] = self.policy.map(usize::from);
-        let (heads, topk) = (topology.tp() * 2, topk + 1);
+        let pool = [1, 1, 2, 3][usize::from(self.index_pool % 4)];
+        let (heads, topk) = (topology.tp() * 2, (topk + 1) * pool);
         let shape = AttentionShape {
             heads,
             latent_dim: 24,
@@ -73,6 +75,7 @@ impl Case {
         let mut config = LayerConfig::new(topology, shape, DType::Bf16, limits);
         let formats = [CacheFormat::Auto, CacheFormat::Int8];
         (config.kv_cache, config.index_cache) = (formats[flags & 1], formats[flags >> 1 & 1]);
+        config.index_pool = pool;
         config.host_writes_cache = flags & 4 != 0;
         config.routing = Routing::new(
             [Routes::Auto, Routes::LeastBytes, Routes::Gather][routes % 3],

@@ -11,7 +11,9 @@ import pytest
 from ascend_sfa import AttentionShape, Batch, GraphShape, LayerConfig, Limits, Model, Planner, Topology
 
 TOPOLOGY = Topology(2, 2, 4, pp=3, dp=5, block_size=16, interleave=8, indexer_shards=2)
-SHAPE = AttentionShape(heads=4, latent_dim=32, rope_dim=0, index_heads=2, index_dim=16, topk=8, scale=0.1, index_pool=2)
+SHAPE = AttentionShape(
+    heads=4, latent_dim=32, rope_dim=0, index_heads=2, index_dim=16, topk=8, scale=0.1, index_pool=2
+)
 LIMITS = Limits(64, 4, 512, speculative_tokens=2, num_blocks=9)
 OPTIONS = {
     "kv_cache": "int8",

@@ -71,7 +71,11 @@ fn hybrid_block_size(linear: LinearAttention, config: &LayerConfig) -> usize {
     let convolved = 3 * width * usize::from(linear.conv_size).saturating_sub(1) * config.dtype.size();
     let least = (heads * (recurrent + convolved)).div_ceil(config.main_layout().row_bytes());
     let asked = if config.kv_cache == CacheFormat::Int8 { 0 } else { config.topology.block_size() };
-    least.max(asked).next_multiple_of(BLOCK_SIZE.max(16 * config.index_pool))
+    let mut block_size = least.max(asked).next_multiple_of(BLOCK_SIZE);
+    while !block_size.is_multiple_of(16 * config.index_pool) {
+        block_size += BLOCK_SIZE;
+    }
+    block_size
 }
 
 /// The sizes that the NPU's operators take.
