@@ -33,6 +33,12 @@ fn the_commands_in_sh_blocks_succeed() {
     assert!(commands >= 4);
 }
 
+/// As GitHub makes it: in lower case, with hyphens for spaces, and without other punctuation.
+fn anchor_of_heading(line: &str) -> Option<String> {
+    let title = line.strip_prefix('#')?.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+    Some(title.chars().filter(|&c| c.is_alphanumeric() || c == '-' || c == '_').collect())
+}
+
 #[test]
 fn links_lead_to_files_and_headings() {
     for (page, text) in pages() {
@@ -42,13 +48,9 @@ fn links_lead_to_files_and_headings() {
             let path = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
             assert!(path.exists(), "{page:?} links to {target}");
             if !anchor.is_empty() {
-                let linked = std::fs::read_to_string(path).unwrap().to_lowercase().replace(' ', "-");
-                // An anchor leaves a heading's apostrophes out.
-                let linked = linked.replace('\'', "");
-                assert!(
-                    linked.lines().any(|line| line.ends_with(&format!("#-{anchor}"))),
-                    "{page:?} links to {target}"
-                );
+                let linked = std::fs::read_to_string(path).unwrap();
+                let mut anchors = linked.lines().filter_map(anchor_of_heading);
+                assert!(anchors.any(|found| found == anchor), "{page:?} links to {target}");
             }
         }
     }
