@@ -3,7 +3,7 @@
 use ascend_sfa::Result;
 use ascend_sfa::layer::NewTokens;
 use ascend_sfa::memory::{DType, Tensor};
-use ascend_sfa::plan::{LayerConfig, Limits, Model};
+use ascend_sfa::plan::{LayerConfig, Limits, Model, TokenSplit};
 use ascend_sfa::topology::Topology;
 
 use crate::common::ranks::{Runner, Ties, check, check_on_cpu, serve};
@@ -143,5 +143,18 @@ fn a_request_that_has_lost_its_pool_to_newer_ones_is_refused_on_every_rank() {
     let trace = arrivals(4);
     for rank in serve(&trace, host_ranks(&trace.config.topology, cpu)) {
         assert!(rank.err().unwrap().to_string().contains("start at 16"));
+    }
+}
+
+#[test]
+fn the_token_split_serves_rows_that_an_unfinished_pool_nearly_doubles() {
+    for sizes in [(2, 1, 1), (2, 2, 2), (4, 1, 2)] {
+        let mut config = config(sizes);
+        config.topology = config.topology.with_blocks(8, 1).unwrap();
+        config.index_pool = 8;
+        config.token_split = TokenSplit::On;
+        // Such a layer takes narrow index rows wherever it may.
+        config.batch_invariant = true;
+        check_on_cpu(&Trace::scripted(config, &[(30, 31)], &[&[(0, 0, 30)], &[(0, 30, 1)]]));
     }
 }

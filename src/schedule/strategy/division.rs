@@ -277,5 +277,6 @@ fn narrow_slots(config: &LayerConfig, shards: usize) -> Option<usize> {
     let mean = config.shape.topk.div_ceil(shards);
     let roomy = mean + (2 * config.topology.interleave()).max(mean / 4);
     let slots = if topk > BLOCK { roomy.next_multiple_of(BLOCK) } else { roomy };
-    (slots < topk).then_some(slots)
+    // With one shard there is no remap to make the narrow rows.
+    (shards > 1 && slots < topk).then_some(slots)
 }
