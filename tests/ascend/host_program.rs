@@ -10,9 +10,10 @@ use ascend_sfa::Error;
 use ascend_sfa::backend::ascend::{Cann, Npu, Options};
 use ascend_sfa::memory::{Buffer, Device};
 
+use crate::common::refusal::assert_refused;
 use crate::emulator::Package::V035;
 use crate::emulator::{self, Emulator};
-use crate::rig::{assert_refused, cann, npu};
+use crate::rig::{cann, npu};
 use crate::streams::{filled, read, remap};
 
 type Handle = *mut c_void;

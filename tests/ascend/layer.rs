@@ -15,12 +15,13 @@ use ascend_sfa::topology::Topology;
 use fastrand::Rng;
 
 use crate::common::ranks::{Selections, Ties, check, on_each_rank, serve};
+use crate::common::refusal::assert_refused;
 use crate::common::trace::{Calls, Step, Trace};
 use crate::common::{divisors, least_named_in, pick};
 use crate::emulator::Package::{BuiltIn, V023, V035};
 use crate::emulator::{Counter, Emulator, Package};
 use crate::graphs;
-use crate::rig::{assert_refused, cann, npu};
+use crate::rig::{cann, npu};
 
 /// What each rank sends to every other in a step, to show that they have the same batch.
 const FINGERPRINT_BYTES: usize = 128;

@@ -8,9 +8,10 @@ use ascend_sfa::memory::DType;
 use ascend_sfa::plan::{AttentionShape, CacheFormat, LayerConfig, Limits};
 use ascend_sfa::topology::Topology;
 
+use crate::common::refusal::assert_refused;
 use crate::emulator::Package::{BuiltIn, Unknown, V023, V035};
 use crate::emulator::{self, Emulator, Package};
-use crate::rig::{assert_refused, cann, npu};
+use crate::rig::{cann, npu};
 
 fn deepseek(tp: usize, pcp: usize, dcp: usize) -> LayerConfig {
     let shape = AttentionShape {

@@ -1,8 +1,9 @@
 //! The few bytes that the device posts to the host.
 
+use crate::common::refusal::assert_refused;
 use crate::emulator::Package::V035;
 use crate::emulator::{Counter, Emulator};
-use crate::rig::{assert_refused, npu};
+use crate::rig::npu;
 
 #[test]
 fn a_post_arrives_without_a_wait_or_an_allocation_and_is_replayed() {

@@ -8,10 +8,11 @@ use ascend_sfa::memory::{DType, Tensor};
 use fastrand::Rng;
 
 use crate::common::oracle::as_set;
+use crate::common::refusal::assert_refused;
 use crate::emulator::Package::{BuiltIn, V023, V035};
 use crate::emulator::{self, Emulator, Package};
 use crate::layer::config;
-use crate::rig::{Strides, assert_close, assert_refused, cann, compare, ints, npu, uniform, unwritten};
+use crate::rig::{Strides, assert_close, cann, compare, ints, npu, uniform, unwritten};
 
 const PAGES: usize = 8;
 const TOPK: usize = 12;

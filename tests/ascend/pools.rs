@@ -6,12 +6,13 @@ use ascend_sfa::plan::{CacheFormat, GraphShape, LayerConfig, QuerySplit, Routes,
 use fastrand::Rng;
 
 use crate::common::pick;
+use crate::common::refusal::assert_refused;
 use crate::common::trace::{Calls, Step, Trace};
 use crate::emulator::Emulator;
 use crate::emulator::Package::{BuiltIn, V023, V035};
 use crate::graphs;
 use crate::layer::{assert_called, config, least_workspace, run, run_with_graph};
-use crate::rig::{assert_refused, npu};
+use crate::rig::npu;
 
 /// With the smallest blocks that the indexer takes.
 fn pooled(sizes: (usize, usize, usize), shards: usize, pool: usize) -> LayerConfig {

@@ -7,10 +7,11 @@ use ascend_sfa::memory::{DType, Tensor};
 use ascend_sfa::plan::{Batch, GraphShape, Limits, Planner, Request};
 
 use crate::common::ranks::{OnDevice, as_inputs};
+use crate::common::refusal::assert_refused;
 use crate::emulator::Package::V035;
 use crate::emulator::{Counter, Emulator};
 use crate::layer::{config, ranks};
-use crate::rig::{assert_refused, floats};
+use crate::rig::floats;
 
 const SHAPE: GraphShape = GraphShape { requests: 2, tokens: 2, context: 32 };
 

@@ -41,13 +41,6 @@ pub fn unwritten(dtype: DType, shape: &[usize]) -> Tensor {
     tensor
 }
 
-#[track_caller]
-pub fn assert_refused<T>(result: Result<T>, words: &[&str]) {
-    let error = result.err().unwrap_or_else(|| panic!("must be refused with {words:?}"));
-    let text = error.to_string();
-    assert!(error.is_bad_input() && words.iter().all(|word| text.contains(word)), "{text}\nlacks {words:?}");
-}
-
 /// Compares floats. An NPU may give any log-sum-exp up to -1e38 for -inf.
 #[track_caller]
 pub fn assert_close(found: &Tensor, expected: &Tensor, tolerance: f32, case: &str) {

@@ -12,9 +12,10 @@ use ascend_sfa::memory::{Buffer, DType};
 use ascend_sfa::topology::{Axis, Topology};
 use ascend_sfa::{Error, Result};
 
+use crate::common::refusal::assert_refused;
 use crate::emulator::Package::V035;
 use crate::emulator::{Counter, Emulator, Package};
-use crate::rig::{assert_refused, cann, npu};
+use crate::rig::{cann, npu};
 
 pub fn filled(backend: &mut dyn Backend, values: &[i32]) -> Buffer {
     let buffer = backend.allocate(size_of_val(values)).unwrap();

@@ -3,6 +3,7 @@
 
 pub mod oracle;
 pub mod ranks;
+pub mod refusal;
 pub mod trace;
 
 use std::sync::Mutex;

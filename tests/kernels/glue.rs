@@ -8,6 +8,7 @@ use ascend_sfa::memory::{DType, Tensor};
 use serde_json::{Value, from_value};
 
 use crate::case::{floats, ints, list, poisoned};
+use crate::refusal::assert_refused;
 use crate::{all_backends, assert_close};
 
 pub fn remap(positions: &Tensor, shard: Shard) -> Vec<i32> {
@@ -46,12 +47,6 @@ pub fn merge_partials(parts: &[f32], part_lse: &[f32]) -> (f32, f32) {
     (out[0], lse[0])
 }
 
-#[track_caller]
-pub fn assert_refused<T>(result: Result<T>, message: &str) {
-    let error = result.err().expect("must be refused");
-    assert!(error.is_bad_input() && error.to_string().contains(message), "{error}");
-}
-
 #[test]
 fn remap_matches_vllm_ascend() {
     let cases: Vec<Value> =
@@ -81,7 +76,7 @@ fn candidates_merge_by_score_then_global_position() {
     );
     assert_eq!(merged(&[shard([-1; 3], [9.0; 3]), shard([-1, 2, -1], [9.0, f32::NAN, 9.0])]), [6, -1, -1]);
     let far = shard([i32::MAX, -1, -1], [0.0; 3]);
-    assert_refused(merge_candidates(&[far.clone(), far], 2), "past int32");
+    assert_refused(merge_candidates(&[far.clone(), far], 2), &["past int32"]);
 }
 
 #[test]
@@ -133,7 +128,7 @@ fn a_length_passes_the_gate_only_where_its_index_column_holds_a_key() {
     for mut backend in all_backends() {
         let mut gated = poisoned(DType::I32, &[4]);
         backend.gate_lengths(gated.view_mut(), list(&[10, 20, 30, 40]), column).unwrap();
-        assert_refused(backend.gate_lengths(gated.view_mut(), list(&[1; 4]), indices.view()), "first");
+        assert_refused(backend.gate_lengths(gated.view_mut(), list(&[1; 4]), indices.view()), &["first"]);
         assert_eq!(gated.as_slice::<i32>().unwrap(), [10, 0, 30, 0]);
     }
 }
@@ -146,7 +141,7 @@ fn the_mailbox_holds_zeros_and_then_the_last_post() {
         assert_eq!(read, [0, 0]);
         for post in [[1, -2], [3, 4]] {
             backend.post(list(&post)).unwrap();
-            assert_refused(backend.post(list(&[5])), "has 4 bytes, but the first post had 8");
+            assert_refused(backend.post(list(&[5])), &["has 4 bytes, but the first post had 8"]);
             backend.read_mailbox(bytemuck::cast_slice_mut(&mut read));
             assert_eq!(read, post);
         }
@@ -160,15 +155,15 @@ fn rows_move_where_their_index_says_and_a_bad_index_moves_none() {
     let (mut rows, mut pages) = (poisoned(DType::I32, &[4, 2]), poisoned(DType::I32, &[2, 2, 2]));
 
     backend.gather_rows(rows.view_mut(), source, list(&[2, 0, 0, 1])).unwrap();
-    assert_refused(backend.gather_rows(rows.view_mut(), source, list(&[0, 0, 0, 3])), "entry 3 is 3");
+    assert_refused(backend.gather_rows(rows.view_mut(), source, list(&[0, 0, 0, 3])), &["entry 3 is 3"]);
     assert_eq!(rows.as_slice::<i32>().unwrap(), [5, 6, 1, 2, 1, 2, 3, 4]);
 
     backend.scatter_rows(rows.view_mut(), source, list(&[3, 0, 1])).unwrap();
-    assert_refused(backend.scatter_rows(rows.view_mut(), source, list(&[2, 1, -1])), "entry 2 is -1");
+    assert_refused(backend.scatter_rows(rows.view_mut(), source, list(&[2, 1, -1])), &["entry 2 is -1"]);
     assert_eq!(rows.as_slice::<i32>().unwrap(), [3, 4, 5, 6, 1, 2, 1, 2]);
 
     backend.write_slots(&[(pages.view_mut(), source)], list(&[2, -1, 1])).unwrap();
-    assert_refused(backend.write_slots(&[(pages.view_mut(), source)], list(&[0, 3, 4])), "entry 2 is 4");
+    assert_refused(backend.write_slots(&[(pages.view_mut(), source)], list(&[0, 3, 4])), &["entry 2 is 4"]);
     assert_eq!(pages.as_slice::<i32>().unwrap(), [-1, -1, 5, 6, 1, 2, -1, -1]);
 }
 
@@ -198,7 +193,7 @@ fn bad_tables_and_lengths_are_refused_before_anything_is_written() {
                 scores: None,
                 planned_pairs: 0,
             };
-            assert_refused(backend.select(&op), message);
+            assert_refused(backend.select(&op), &[message]);
             assert_eq!(indices.as_slice::<i32>().unwrap(), [9, 9]);
         }
     }

@@ -6,6 +6,8 @@ mod faults;
 mod glue;
 mod non_finite;
 mod quantized_queries;
+#[path = "../common/refusal.rs"]
+mod refusal;
 mod reproducible;
 mod screening;
 mod threads;

@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use crate::all_backends;
 use crate::case::{Indexing, Layout, Strides, floats, ints, poisoned, set, uniform};
-use crate::glue::assert_refused;
+use crate::refusal::assert_refused;
 
 /// One query with the heads `0.5 * [2, -128]` and `4 * [-1, 3]`, and keys that int8 holds exactly.
 fn by_hand(weight_type: DType) -> Indexing {
@@ -76,6 +76,6 @@ fn arguments_of_the_wrong_kind_are_refused_by_name() {
         (Indexing { weights: poisoned(DType::I8, &[1, 2]), ..good() }, "weights: expected dtype bf16"),
     ];
     for (case, message) in cases {
-        assert_refused(case.select(&mut *reference(), false), message);
+        assert_refused(case.select(&mut *reference(), false), &[message]);
     }
 }

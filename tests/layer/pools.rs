@@ -1,12 +1,12 @@
 //! Pooled index keys: what is refused, what shrinks, and how long a layer holds an unfinished pool.
 
-use ascend_sfa::Result;
 use ascend_sfa::layer::NewTokens;
 use ascend_sfa::memory::{DType, Tensor};
 use ascend_sfa::plan::{LayerConfig, Limits, Model, TokenSplit};
 use ascend_sfa::topology::Topology;
 
 use crate::common::ranks::{Runner, Ties, check, check_on_cpu, serve};
+use crate::common::refusal::assert_refused;
 use crate::common::trace::{Entry, Step, Trace};
 use crate::common::{cpu, host_ranks, small_config};
 
@@ -16,12 +16,6 @@ fn config(sizes: (usize, usize, usize)) -> LayerConfig {
     config.shape.topk = 8;
     config.index_pool = 4;
     config
-}
-
-#[track_caller]
-fn assert_refused<T>(result: Result<T>, words: &str) {
-    let error = result.err().expect("it must be refused");
-    assert!(error.is_bad_input() && error.to_string().contains(words), "{error}");
 }
 
 fn alone(trace: &Trace) -> Runner<'_> {
@@ -36,8 +30,8 @@ fn sizes_that_would_cut_a_pool_are_refused_by_name() {
         config.topology = topology.with_indexer_shards(shards).unwrap();
         config.check()
     };
-    assert_refused(paged(6, 6, 1), "block_size: must hold whole pools of 4");
-    assert_refused(paged(8, 2, 2), "interleave: must hold whole pools of 4");
+    assert_refused(paged(6, 6, 1), &["block_size: must hold whole pools of 4"]);
+    assert_refused(paged(8, 2, 2), &["interleave: must hold whole pools of 4"]);
     // A replicated indexer cache has no interleave.
     paged(8, 2, 1).unwrap();
 
@@ -45,8 +39,8 @@ fn sizes_that_would_cut_a_pool_are_refused_by_name() {
     {
         let mut config = config((1, 1, 1));
         config.index_pool = pool;
-        assert_refused(config.check(), words);
-        assert_refused(config.cache_shapes(1), words);
+        assert_refused(config.check(), &[words]);
+        assert_refused(config.cache_shapes(1), &[words]);
     }
 }
 
@@ -72,7 +66,7 @@ fn keys_without_gates_are_refused() {
     runner.load(&trace.steps[0]).unwrap();
     let [latent, rope, key] = [8, 4, 4].map(|width| Tensor::zeros(DType::F32, &[5, width]).unwrap());
     let new = NewTokens { kv_latent: latent.view(), k_rope: Some(rope.view()), index_key: Some(key.view()) };
-    assert_refused(runner.layer.exchange(&new), "index_k: lacks the gates");
+    assert_refused(runner.layer.exchange(&new), &["index_k: lacks the gates"]);
 }
 
 #[test]
@@ -80,11 +74,14 @@ fn a_start_inside_a_pool_that_is_not_held_is_refused_and_its_remedy_works() {
     let mut trace = Trace::scripted(config((1, 1, 1)), &[(40, 40)], &[&[(0, 0, 40)], &[(0, 12, 9)]]);
     let mut runner = alone(&trace);
     let first = runner.step(&trace.steps[0]).unwrap();
-    assert_refused(runner.load(&Step::of(&[(0, 14, 7)])), "requests[0].num_computed: 14 lies inside a pool");
-    assert_refused(runner.load(&Step::of(&[(0, 14, 7)])), "start at 12");
+    assert_refused(
+        runner.load(&Step::of(&[(0, 14, 7)])),
+        &["requests[0].num_computed: 14 lies inside a pool"],
+    );
+    assert_refused(runner.load(&Step::of(&[(0, 14, 7)])), &["start at 12"]);
     let again = runner.step(&trace.steps[1]).unwrap();
     // The pool of positions 20 to 23 now holds only its first token.
-    assert_refused(runner.load(&Step::of(&[(0, 22, 1)])), "start at 20");
+    assert_refused(runner.load(&Step::of(&[(0, 22, 1)])), &["start at 20"]);
     drop(runner);
 
     let rows = 12 * 11..21 * 11;
