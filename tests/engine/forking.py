@@ -46,6 +46,20 @@ def warm_up():
     # vLLM collects garbage many times as it starts, and each time would copy every page of a fork.
     gc.collect()
     gc.freeze()
+    # It would undo that after a graph capture and as it shuts down.
+    gc.unfreeze = lambda: None
+
+
+def _on_a_large_stack(work):
+    """Calls `work` from a huge frame, which starts a chunk of CPython's stack with room for all later frames.
+
+    A usual chunk has 16 KiB, and each call past its end maps and unmaps another. That slows Triton's
+    interpreter greatly.
+    """
+    return work()
+
+
+_on_a_large_stack.__code__ = _on_a_large_stack.__code__.replace(co_stacksize=1 << 16)
 
 
 class Fork:
@@ -70,7 +84,7 @@ class Fork:
         os.environ.update({"ASCEND_SFA_ENABLE": "1"} | environment)
         try:
             ascend_sfa.vllm.register()
-            writer.send((None, work()))
+            writer.send((None, _on_a_large_stack(work)))
         except BaseException:
             traceback.print_exc()
             writer.send((traceback.format_exc(), None))
