@@ -98,4 +98,11 @@ fn a_block_with_too_few_keys_for_the_indexer_is_refused_with_the_remedy() {
     assert_refused(backend.accept(&config), &["block_size 32", "pools of 4", "a multiple of 64"]);
     config.topology = config.topology.with_indexer_shards(1).unwrap();
     backend.accept(&config).unwrap();
+
+    // A replicated cache has the keys of all four DCP ranks, so a block needs only four pools.
+    let mut config = pooled((4, 1, 4), 1, 16);
+    config.topology = config.topology.with_blocks(32, 32).unwrap();
+    assert_refused(backend.accept(&config), &["block_size 32", "pools of 16", "a multiple of 64"]);
+    config.topology = config.topology.with_blocks(64, 64).unwrap();
+    backend.accept(&config).unwrap();
 }

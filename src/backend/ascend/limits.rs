@@ -49,12 +49,14 @@ fn pooled_pages(config: &LayerConfig) -> Result<()> {
     let pool = cache.pooling.size;
     let block_size = config.topology.block_size();
     let keys = cache.sharding.block_rows();
+    let pages_a_block = config.topology.indexer_sharding().pages_per_block();
+    let fits = |size: &usize| size.is_multiple_of(pool) && (size / pool * pages_a_block).is_multiple_of(16);
+    let least = (16..).step_by(16).find(fits).expect("16 pools fit");
     require(
         keys.is_multiple_of(16),
         format_args!("block_size {block_size} with pools of {pool} index keys"),
         format_args!(
-            "a block then has {keys} keys on a rank, but the indexer takes multiples of 16; use a multiple of {}",
-            16 * pool
+            "a block then has {keys} keys on a rank, but the indexer takes multiples of 16; use a multiple of {least}"
         ),
     )
 }
