@@ -163,6 +163,20 @@ fn glm_5_3_flash_is_launched_with_vllm_ascends_shards_and_blocks() {
 }
 
 #[test]
+fn the_linear_layers_sizes_are_read_under_both_spellings() {
+    let runs_dcp_4 = |mut changes: Value| {
+        changes["model_type"] = json!("glm5_next_text");
+        changes["qk_rope_head_dim"] = json!(0);
+        row(&choose_for(changes, "--devices 4 --context 4k"), [4, 1, 4, 4])["plugin"] == true
+    };
+    // With half the heads, a rank has as much state as on eight devices, whose block fits a page.
+    assert!(!runs_dcp_4(json!({})));
+    assert!(runs_dcp_4(json!({"linear_num_heads": 32.0})));
+    assert!(runs_dcp_4(json!({"linear_num_heads": 64, "linear_attn_config": {"num_heads": 32.0}})));
+    assert!(!runs_dcp_4(json!({"linear_num_heads": 32, "linear_attn_config": {"head_dim": 256.0}})));
+}
+
+#[test]
 fn what_the_plugin_or_the_npu_cannot_run_is_named() {
     for (changes, options, obstacle) in [
         (json!({}), "--block-size 64", "block size"),

@@ -94,6 +94,10 @@ fn what_cannot_be_served_is_refused_by_name() {
         (json!({"index_kpool": 3}), "index_topk: must be whole pools of index_kpool = 3"),
         (json!({"index_kpool": 4096}), "index_kpool: must be from 0 to 128"),
         (json!({"index_kpool": 4, "index_kpool_always_select_tail": false}), "always_select_tail is false"),
+        (
+            json!({"model_type": "glm5_next_text", "linear_attn_config": {"num_heads": 0}}),
+            "linear_attn_config.num_heads: must be from 1",
+        ),
         (json!({"compress_ratios": [0, 4, 128]}), "compress_ratios"),
         (json!({"index_topk": null}), "index_topk: is missing"),
         (json!({"index_topk_frq": 4}), "index_topk_frq: looks like a misspelt `index_topk_freq`"),

@@ -51,7 +51,7 @@ fn hybrid_rules(linear: LinearAttention, config: &LayerConfig) -> Vec<(bool, Str
         (config.shape.rope_dim != 0, "this model type with a rope part".into()),
         (config.dtype != DType::Bf16, "this model in another type than bf16".into()),
         (
-            !usize::from(linear.heads).is_multiple_of(topology.stage_size()),
+            !linear.heads.is_multiple_of(topology.stage_size()),
             "a TP x PCP that does not divide the linear-attention heads".into(),
         ),
         (topology.indexer_shards() != topology.dcp(), "this model with fewer indexer shards than DCP".into()),
@@ -64,11 +64,11 @@ fn hybrid_rules(linear: LinearAttention, config: &LayerConfig) -> Vec<(bool, Str
 
 /// vllm-ascend enlarges a block until it holds one rank's state of a linear-attention layer.
 fn hybrid_block_size(linear: LinearAttention, config: &LayerConfig) -> usize {
-    let heads = usize::from(linear.heads).div_ceil(config.topology.stage_size());
-    let width = usize::from(linear.head_dim);
+    let heads = linear.heads.div_ceil(config.topology.stage_size());
+    let width = linear.head_dim;
     let recurrent = width * width * size_of::<f32>();
     // The earlier tokens' queries, keys and values.
-    let convolved = 3 * width * usize::from(linear.conv_size).saturating_sub(1) * config.dtype.size();
+    let convolved = 3 * width * (linear.conv_size - 1) * config.dtype.size();
     let least = (heads * (recurrent + convolved)).div_ceil(config.main_layout().row_bytes());
     let asked = if config.kv_cache == CacheFormat::Int8 { 0 } else { config.topology.block_size() };
     let mut block_size = least.max(asked).next_multiple_of(BLOCK_SIZE);

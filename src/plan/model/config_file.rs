@@ -81,7 +81,7 @@ pub(super) fn read(text: &str) -> Result<(Model, Vec<String>)> {
     let warnings = check_unknown(section, keys.model_type.as_deref())?;
     let file = ConfigFile { section, keys, model_type: model_type.as_deref() };
     let shape = file.shape()?;
-    let max_context = file.optional("max_position_embeddings", &file.keys.max_position_embeddings)?;
+    let max_context = section.whole_number("max_position_embeddings", &file.keys.max_position_embeddings)?;
     let model = Model {
         shape,
         index_pool: file.index_pool(shape.topk)?,
@@ -101,20 +101,9 @@ struct ConfigFile<'a> {
 }
 
 impl ConfigFile<'_> {
-    /// A whole number. `5.0` is one too.
-    fn optional(&self, key: &str, value: &Option<Number>) -> Result<Option<usize>> {
-        let Some(number) = value.as_ref().and_then(Number::as_f64) else { return Ok(None) };
-        let is_whole = number >= 0.0 && number.fract() == 0.0;
-        ensure!(is_whole, self.section.path(key), "must be a whole number, got {number}");
-        Ok(Some(number as usize))
-    }
-
     fn required(&self, key: &str, value: &Option<Number>, range: RangeInclusive<usize>) -> Result<usize> {
-        let path = self.section.path(key);
         let missing = "is missing; expected the config.json of a model with DeepSeek sparse attention";
-        let size = self.optional(key, value)?.ok_or_else(|| Error::invalid(&path, missing))?;
-        ensure!(range.contains(&size), path, "must be from {} to {}, got {size}", range.start(), range.end());
-        Ok(size)
+        self.section.size(key, value, range)?.ok_or_else(|| Error::invalid(self.section.path(key), missing))
     }
 
     /// Whether it is of GLM-5.3-Flash's family, whose keys have other defaults in transformers.
@@ -218,7 +207,8 @@ impl ConfigFile<'_> {
             return Ok(None);
         }
         let frequency = self.required("index_topk_freq", &keys.index_topk_freq, 1..=MAX_LAYERS)?;
-        let offset = self.optional("index_skip_topk_offset", &keys.index_skip_topk_offset)?.unwrap_or(2);
+        let offset =
+            self.section.whole_number("index_skip_topk_offset", &keys.index_skip_topk_offset)?.unwrap_or(2);
         Ok(Some(("index_topk_freq", periodic_indexers(layers, frequency, offset))))
     }
 

@@ -2,33 +2,34 @@
 //! decides the size of a cache block.
 
 use serde::Deserialize;
+use serde_json::Number;
 
 use super::section::Section;
 use crate::error::Result;
+use crate::plan::MAX_WIDTH;
 
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(not(feature = "cli"), allow(dead_code))]
 pub(crate) struct LinearAttention {
-    pub heads: u16,
-    pub head_dim: u16,
+    pub heads: usize,
+    pub head_dim: usize,
     /// The tokens that its convolution spans.
-    pub conv_size: u16,
+    pub conv_size: usize,
 }
 
 #[derive(Deserialize)]
 struct Keys {
-    linear_num_heads: Option<u16>,
-    linear_head_dim: Option<u16>,
-    linear_conv_kernel_dim: Option<u16>,
-    linear_attn_config: Option<NestedKeys>,
+    linear_num_heads: Option<Number>,
+    linear_head_dim: Option<Number>,
+    linear_conv_kernel_dim: Option<Number>,
 }
 
-/// The same sizes as the checkpoint has them. In transformers these win.
-#[derive(Default, Deserialize)]
+/// The same sizes as the checkpoint has them, in `linear_attn_config`. In transformers these win.
+#[derive(Deserialize)]
 struct NestedKeys {
-    num_heads: Option<u16>,
-    head_dim: Option<u16>,
-    short_conv_kernel_size: Option<u16>,
+    num_heads: Option<Number>,
+    head_dim: Option<Number>,
+    short_conv_kernel_size: Option<Number>,
 }
 
 impl LinearAttention {
@@ -37,15 +38,23 @@ impl LinearAttention {
 
     pub(super) fn read(section: &Section<'_>) -> Result<Self> {
         let keys: Keys = section.parse()?;
-        let nested = keys.linear_attn_config.unwrap_or_default();
+        let size = |key, value| section.size(key, value, 1..=MAX_WIDTH);
         let default = Self::GLM_5_3_FLASH;
-        Ok(Self {
-            heads: nested.num_heads.or(keys.linear_num_heads).unwrap_or(default.heads),
-            head_dim: nested.head_dim.or(keys.linear_head_dim).unwrap_or(default.head_dim),
-            conv_size: nested
-                .short_conv_kernel_size
-                .or(keys.linear_conv_kernel_dim)
+        let outer = Self {
+            heads: size("linear_num_heads", &keys.linear_num_heads)?.unwrap_or(default.heads),
+            head_dim: size("linear_head_dim", &keys.linear_head_dim)?.unwrap_or(default.head_dim),
+            conv_size: size("linear_conv_kernel_dim", &keys.linear_conv_kernel_dim)?
                 .unwrap_or(default.conv_size),
+        };
+
+        let Some(nested) = section.child("linear_attn_config")? else { return Ok(outer) };
+        let keys: NestedKeys = nested.parse()?;
+        let size = |key, value| nested.size(key, value, 1..=MAX_WIDTH);
+        Ok(Self {
+            heads: size("num_heads", &keys.num_heads)?.unwrap_or(outer.heads),
+            head_dim: size("head_dim", &keys.head_dim)?.unwrap_or(outer.head_dim),
+            conv_size: size("short_conv_kernel_size", &keys.short_conv_kernel_size)?
+                .unwrap_or(outer.conv_size),
         })
     }
 }

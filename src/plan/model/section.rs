@@ -1,13 +1,15 @@
 //! One JSON object of a `config.json`, whose values stay unread until they are wanted.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde::de::value::MapDeserializer;
+use serde_json::Number;
 use serde_json::value::RawValue;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, ensure};
 
 pub(super) struct Section<'a> {
     /// The keys that lead here, each followed by a dot.
@@ -35,6 +37,32 @@ impl<'a> Section<'a> {
     /// What messages call a key.
     pub fn path(&self, key: &str) -> String {
         format!("{}{key}", self.prefix)
+    }
+
+    /// The `value` of `key` as a whole number. `5.0` is one too.
+    pub fn whole_number(&self, key: &str, value: &Option<Number>) -> Result<Option<usize>> {
+        let Some(number) = value.as_ref().and_then(Number::as_f64) else { return Ok(None) };
+        let is_whole = number >= 0.0 && number.fract() == 0.0;
+        ensure!(is_whole, self.path(key), "must be a whole number, got {number}");
+        Ok(Some(number as usize))
+    }
+
+    /// The same, within `range`.
+    pub fn size(
+        &self,
+        key: &str,
+        value: &Option<Number>,
+        range: RangeInclusive<usize>,
+    ) -> Result<Option<usize>> {
+        let Some(size) = self.whole_number(key, value)? else { return Ok(None) };
+        ensure!(
+            range.contains(&size),
+            self.path(key),
+            "must be from {} to {}, got {size}",
+            range.start(),
+            range.end()
+        );
+        Ok(Some(size))
     }
 
     /// Reads the keys that `T` has, and skips the others.
